@@ -1,0 +1,76 @@
+"""Individualized differential privacy for Keras 3 on TensorFlow.
+
+Planning needs no TensorFlow, so the names that do are imported on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tf_idp import _registration
+from tf_idp.privacy.accountant import IndividualizedRdpAccountant
+from tf_idp.privacy.budgets import Group
+from tf_idp.privacy.calibration import calibrate
+from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError, PrivacyWarning
+from tf_idp.privacy.ledger import Ledger
+from tf_idp.privacy.plan import Phase, Plan
+
+if TYPE_CHECKING:
+    from tf_idp.mechanism.importance import BetaTail
+    from tf_idp.serving.export import export
+    from tf_idp.training.batches import PoissonBatches
+    from tf_idp.training.loop import make_train_step
+    from tf_idp.training.optimizers import (
+        IndividualizedDPKerasAdagrad,
+        IndividualizedDPKerasAdam,
+        IndividualizedDPKerasAdamW,
+        IndividualizedDPKerasSGD,
+        make_keras_optimizer_class,
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BetaTail",
+    "BudgetExhaustedError",
+    "Group",
+    "IndividualizedDPKerasAdagrad",
+    "IndividualizedDPKerasAdam",
+    "IndividualizedDPKerasAdamW",
+    "IndividualizedDPKerasSGD",
+    "IndividualizedRdpAccountant",
+    "Ledger",
+    "Phase",
+    "Plan",
+    "PoissonBatches",
+    "PrivacyError",
+    "PrivacyWarning",
+    "calibrate",
+    "export",
+    "make_keras_optimizer_class",
+    "make_train_step",
+]
+
+_LAZY = {
+    "BetaTail": "mechanism.importance",
+    "IndividualizedDPKerasAdagrad": "training.optimizers",
+    "IndividualizedDPKerasAdam": "training.optimizers",
+    "IndividualizedDPKerasAdamW": "training.optimizers",
+    "IndividualizedDPKerasSGD": "training.optimizers",
+    "PoissonBatches": "training.batches",
+    "export": "serving.export",
+    "make_keras_optimizer_class": "training.optimizers",
+    "make_train_step": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tf_idp' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tf_idp.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+_registration.register_with_keras()

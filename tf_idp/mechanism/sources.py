@@ -1,0 +1,255 @@
+"""Fetches raw records by index, from arrays, `tf.data` or a random-access source."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from tf_idp.mechanism.datasets import refuse_batched_shapes, refuse_unfit_pipeline
+from tf_idp.mechanism.sampling import Indices
+
+Columns = list[NDArray[Any]]
+_CHUNK = 2048
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Source:
+    """Raw records, as one column for each leaf of their structure.
+
+    Attributes:
+        size: The number of records.
+        spec: The `tf.TensorSpec`s of one record, in its structure.
+        fetch: The columns of the records at some indices. A leaf whose shape varies is serialized.
+        has_order: Whether users can know which record has which index.
+    """
+
+    size: int
+    spec: Any
+    fetch: Callable[[Indices], Columns]
+    has_order: bool = True
+
+    @property
+    def column_specs(self) -> tuple[tf.TensorSpec, ...]:
+        """The specs of one row of the columns."""
+        return tuple(
+            leaf if leaf.shape.is_fully_defined() else tf.TensorSpec([], tf.string)
+            for leaf in tf.nest.flatten(self.spec)
+        )
+
+    @property
+    def batch_specs(self) -> tuple[tf.TensorSpec, ...]:
+        return tuple(tf.TensorSpec([None, *s.shape], s.dtype) for s in self.column_specs)
+
+    def record(self, row: Sequence[tf.Tensor]) -> Any:
+        """One row of the columns, as a record."""
+        leaves = [
+            value
+            if leaf.shape.is_fully_defined()
+            else tf.ensure_shape(tf.io.parse_tensor(value, leaf.dtype), leaf.shape)
+            for value, leaf in zip(row, tf.nest.flatten(self.spec), strict=True)
+        ]
+        return tf.nest.pack_sequence_as(self.spec, leaves)
+
+    def chunks(self, task: str) -> Iterator[Columns]:
+        """All records in order, a few at a time."""
+        with _progress(task, self.size) as bar:
+            for start in range(0, self.size, _CHUNK):
+                indices = np.arange(start, min(start + _CHUNK, self.size))
+                yield self.fetch(indices)
+                bar.update(len(indices))
+
+
+def open_source(data: Any, declared_size: int) -> Source:
+    if isinstance(data, tf.data.Dataset):
+        return _from_dataset(data, declared_size)
+    if isinstance(data, tuple | Mapping) or _is_array(data):
+        return _from_arrays(data)
+    if isinstance(data, list) and 0 < len(data) <= 3 and not isinstance(data[0], tuple):
+        return _from_arrays(tuple(data))
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, str):
+        return _from_random_access(data)
+    raise TypeError(
+        f"data is a {type(data).__name__}. Pass a tuple (x, y) of arrays or pandas objects, an "
+        "unbatched tf.data.Dataset, or a source from tfds.data_source."
+    )
+
+
+def call_on_record(function: Callable[..., Any], record: Any) -> Any:
+    """Calls a user's function the way `tf.data.Dataset.map` would."""
+    return function(*record) if type(record) is tuple else function(record)
+
+
+def refuse_misaligned(*structures: Any) -> None:
+    """Rows are matched by position, so pandas objects that disagree on the order are a mistake."""
+    indexes = [leaf.index for leaf in _pandas_leaves(structures)]
+    for index in indexes[1:]:
+        first = indexes[0]
+        if len(index) == len(first) and not index.equals(first) and index.isin(first).all():
+            raise ValueError(
+                "Two pandas objects have the same index in different orders, so records would get "
+                "the wrong label or group. Align them, as with y.loc[x.index], or pass "
+                ".to_numpy() to match rows by position."
+            )
+
+
+def _pandas_leaves(value: Any) -> Iterator[Any]:
+    if hasattr(value, "iloc"):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _pandas_leaves(tuple(value.values()))
+    elif _is_structure(value):
+        for item in value:
+            yield from _pandas_leaves(item)
+
+
+def _progress(task: str, total: int | None) -> tqdm:
+    return tqdm(desc=task, total=total, unit=" records", delay=3, leave=False)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and not np.isscalar(value)
+
+
+def _is_structure(value: Any) -> bool:
+    """Whether a list or tuple holds several arrays, as opposed to the rows of one."""
+    return isinstance(value, list | tuple) and any(
+        _is_array(item) or isinstance(item, Mapping) or _is_structure(item) for item in value[:3]
+    )
+
+
+def _from_arrays(data: Any) -> Source:
+    refuse_misaligned(data)
+    if isinstance(data, tuple):
+        while data and data[-1] is None:
+            data = data[:-1]
+        arrays = tuple(_as_arrays(part, f"data[{i}]") for i, part in enumerate(data))
+    else:
+        arrays = _as_arrays(data, "data")
+    columns = tf.nest.flatten(arrays)
+    lengths = [len(column) for column in columns]
+    if len(set(lengths)) != 1:
+        raise ValueError(f"The arrays in data have the lengths {lengths}. Give each one row a record.")
+    spec = tf.nest.map_structure(lambda a: tf.TensorSpec(a.shape[1:], _dtype_of(a)), arrays)
+    return Source(lengths[0], spec, lambda indices: [column[indices] for column in columns])
+
+
+def _as_arrays(value: Any, where: str) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_arrays(item, f"{where}[{key!r}]") for key, item in value.items()}
+    if _is_structure(value):
+        return tuple(_as_arrays(item, f"{where}[{i}]") for i, item in enumerate(value))
+    array = np.asarray(value)
+    if array.ndim == 0:
+        raise TypeError(f"{where} is a {type(value).__name__}. Pass an array with one row a record.")
+    if array.dtype.kind in "biuf":
+        return array
+    if array.dtype.kind in "OUST" and all(isinstance(item, str | bytes) for item in array.flat):
+        texts = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
+        return np.array(texts, object).reshape(array.shape)
+    if array.dtype.kind == "O":
+        try:
+            if hasattr(value, "iloc"):
+                return value.to_numpy(dtype=np.float64, na_value=np.nan)
+            return array.astype(np.float64)
+        except (TypeError, ValueError):
+            pass  # The message may quote a private value.
+    raise TypeError(
+        f"{where} is neither all numbers nor all text. Encode it, fill its missing text, or pass "
+        "a frame with columns of both kinds as dict(frame)."
+    )
+
+
+def _dtype_of(array: NDArray[Any]) -> tf.DType:
+    return tf.string if array.dtype.kind in "OUS" else tf.as_dtype(array.dtype)
+
+
+def _from_dataset(dataset: tf.data.Dataset, declared_size: int) -> Source:
+    """Reads the data set once, into memory."""
+    refuse_unfit_pipeline(dataset)
+    leaves = tf.nest.flatten(dataset.element_spec)
+    fixed = all(leaf.shape.is_fully_defined() for leaf in leaves)
+    parts: list[Columns] = [[] for _ in leaves]
+    known, size = int(dataset.cardinality()), 0
+    with _progress("Reading", known if known >= 0 else None) as bar:
+        for chunk in dataset.batch(_CHUNK if fixed else 1):
+            for part, tensor in zip(parts, tf.nest.flatten(chunk), strict=True):
+                part.append(tensor.numpy())
+            size += len(parts[0][-1])
+            bar.update(len(parts[0][-1]))
+            if known < 0 and size > 100 * declared_size + 100_000:
+                raise ValueError(
+                    f"The data set seems endless: it has over 100 times the {declared_size} "
+                    "declared records. Yield each record once, or correct the groups' sizes."
+                )
+    joined = [_joined(parts.pop(0), leaf) for leaf in leaves]
+    columns, specs = [column for column, _ in joined], [spec for _, spec in joined]
+    refuse_batched_shapes(specs, size, declared_size)
+    spec = tf.nest.pack_sequence_as(dataset.element_spec, specs)
+    return Source(size, spec, lambda indices: [c[indices] for c in columns], has_order=False)
+
+
+def _joined(chunks: Columns, leaf: tf.TensorSpec) -> tuple[NDArray[Any], tf.TensorSpec]:
+    """One column, with the tightest spec that its records share."""
+    if not chunks:
+        shape = [dim or 0 for dim in leaf.shape]
+        return np.zeros([0, *shape], leaf.dtype.as_numpy_dtype), tf.TensorSpec(shape, leaf.dtype)
+    if len({chunk.shape[1:] for chunk in chunks}) == 1:
+        return np.concatenate(chunks), tf.TensorSpec(chunks[0].shape[1:], leaf.dtype)
+    return _column([chunk[0] for chunk in chunks], leaf), leaf
+
+
+def _column(values: Sequence[Any], leaf: tf.TensorSpec) -> NDArray[Any]:
+    if not leaf.shape.is_fully_defined():
+        protos = [tf.make_tensor_proto(value, leaf.dtype) for value in values]
+        return np.array([proto.SerializeToString() for proto in protos], object)
+    if any(np.shape(value) != tuple(leaf.shape) for value in values):
+        raise ValueError(
+            f"The records differ in shape from the first one's {leaf.shape}. Pad them to one shape."
+        )
+    return np.array(values, leaf.dtype.as_numpy_dtype)
+
+
+def _from_random_access(source: Any) -> Source:
+    """Reads only the records that are asked for."""
+    if len(source) == 0:
+        raise ValueError("The data source is empty. Check its split.")
+    spec = _random_access_spec(source)
+    leaves = tf.nest.flatten(spec)
+
+    def fetch(indices: Indices) -> Columns:
+        keys = indices.tolist()
+        many = getattr(source, "__getitems__", None)
+        records = many(keys) if many else [source[key] for key in keys]
+        rows = [tf.nest.flatten(_plain(record)) for record in records]
+        return [_column([row[i] for row in rows], leaf) for i, leaf in enumerate(leaves)]
+
+    return Source(len(source), spec, fetch)
+
+
+def _random_access_spec(source: Any) -> Any:
+    """The first record's types and shapes, with the dimensions that tfds declares as varying."""
+
+    def spec_of(value: Any, declared: Any) -> Any:
+        if isinstance(value, dict):
+            known = declared if isinstance(declared, Mapping) else {}
+            return {key: spec_of(item, known.get(key)) for key, item in value.items()}
+        if isinstance(value, tuple):
+            return tuple(spec_of(item, None) for item in value)
+        array = np.asarray(value)
+        fits = isinstance(declared, tf.TensorSpec) and declared.shape.is_compatible_with(array.shape)
+        return tf.TensorSpec(declared.shape if fits else array.shape, _dtype_of(array))
+
+    features = getattr(getattr(source, "dataset_info", None), "features", None)
+    return spec_of(_plain(source[0]), features.get_tensor_spec() if features else None)
+
+
+def _plain(record: Any) -> Any:
+    if isinstance(record, Mapping):
+        return {key: _plain(value) for key, value in record.items()}
+    if isinstance(record, tuple):
+        return tuple(map(_plain, record))
+    return np.asarray(record) if isinstance(record, list) else record

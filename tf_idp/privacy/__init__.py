@@ -1,0 +1,1 @@
+"""Budgets, accounting, plans and ledgers. Imports no TensorFlow and touches no files."""

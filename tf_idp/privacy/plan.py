@@ -1,0 +1,280 @@
+"""The plan: the one source of every number that sampler, mechanism and ledger use."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tf_idp.privacy import arguments, encoding, statement
+from tf_idp.privacy.accountant import IndividualizedRdpAccountant, epsilon_and_order, step_event
+from tf_idp.privacy.budgets import ByGroup, Group, Name, checked_groups, is_protected, listed
+from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
+from tf_idp.privacy.orders import GaussianSteps
+
+_FORMAT, _VERSION = "tf_idp.plan", 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """A run of identical steps.
+
+    Attributes:
+        steps: How many.
+        noise_std: Standard deviation of the noise on the sum of clipped gradients.
+        batch_size: What the noisy sum is divided by. It need not match the rates.
+        sample_rates: Each group's chance, per record, of joining a batch. 0 leaves it out.
+        clip_norms: Each group's bound on the L2 norm of a record's gradient.
+    """
+
+    steps: int
+    noise_std: float
+    batch_size: float
+    sample_rates: Mapping[Any, float]
+    clip_norms: Mapping[Any, float]
+
+    def __post_init__(self) -> None:
+        rates = {
+            name: arguments.share(f"sample_rates[{name!r}]", rate)
+            for name, rate in ByGroup(self.sample_rates, "sample_rates").items()
+        }
+        norms = {
+            name: arguments.number(f"clip_norms[{name!r}]", norm, "0 or more", lambda v: v >= 0)
+            for name, norm in ByGroup(self.clip_norms, "clip_norms").items()
+        }
+        _settle(
+            self,
+            steps=arguments.count("steps", self.steps),
+            noise_std=arguments.non_negative("noise_std", self.noise_std),
+            batch_size=arguments.positive("batch_size", self.batch_size),
+            sample_rates=ByGroup(rates),
+            clip_norms=ByGroup(norms),
+        )
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Plan:
+    """Every step of a training run, fixed beforehand. It cannot exist if a group would overspend.
+
+    `calibrate` makes plans; they can also be written by hand. Two plans are equal when their
+    groups, delta, phases and accountant are.
+
+    Attributes:
+        groups: Name to `Group`.
+        delta: The delta of each group that has none of its own.
+        phases: The phases, in order.
+        accountant: `"rdp"`.
+        epochs: Into how many epochs `fit` divides the steps. By default the expected number of
+            passes over the data. It has no bearing on privacy.
+    """
+
+    groups: Mapping[Name, Group]
+    delta: float
+    phases: tuple[Phase, ...]
+    accountant: str
+    epochs: float = dataclasses.field(compare=False)
+
+    def __init__(
+        self,
+        groups: Mapping[Any, Group],
+        delta: float,
+        phases: Sequence[Phase],
+        accountant: str = "rdp",
+        *,
+        epochs: float | None = None,
+    ) -> None:
+        groups = checked_groups(groups)
+        _settle(
+            self,
+            groups=groups,
+            delta=arguments.delta("delta", delta),
+            phases=_checked_phases(phases, groups),
+            accountant=checked_accountant(accountant),
+        )
+        _settle(self, epochs=_checked_epochs(self, epochs))
+        _refuse_overspending(self)
+        _warn_of_large_delta(self)
+
+    @functools.cached_property
+    def steps(self) -> int:
+        """The number of steps in all phases."""
+        return sum(phase.steps for phase in self.phases)
+
+    def epsilons(self, steps: int | None = None) -> dict[Name, float]:
+        """Each group's ε at the end of the plan, or after its first `steps` steps."""
+        steps = self.steps if steps is None else arguments.count("steps", steps, least=0)
+        accountant = IndividualizedRdpAccountant(self.groups)
+        for name in self.groups:
+            for run in steps_met_by(self, name, steps):
+                accountant.compose({name: step_event(run.rate, run.noise_multiplier)}, run.steps)
+        return accountant.epsilons({name: delta_of(self, name) for name in self.groups})
+
+    def statement(self) -> str:
+        """What a model trained by this plan guarantees, in plain words."""
+        return statement.in_words(guarantees(self), self.steps)
+
+    def to_json(self) -> str:
+        """The plan as versioned JSON text."""
+        return encoding.dumps(plan_to_data(self))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Plan":
+        """Reads what `to_json` wrote, and checks the budgets again."""
+        return plan_from_data(encoding.loads(text, "plan"))
+
+    @classmethod
+    def from_noise_multiplier(
+        cls,
+        *,
+        noise_multiplier: float,
+        l2_norm_clip: float,
+        batch_size: float,
+        number_of_examples: int,
+        delta: float,
+        epochs: float | None = None,
+        steps: int | None = None,
+    ) -> "Plan":
+        """Plain DP-SGD from TF Privacy's numbers. The one group, `"all"`, gets the ε they cost."""
+        sigma = arguments.non_negative("noise_multiplier", noise_multiplier)
+        clip = arguments.positive("l2_norm_clip", l2_norm_clip)
+        batch_size = arguments.positive("batch_size", batch_size)
+        size = arguments.count("number_of_examples", number_of_examples)
+        steps = arguments.steps_of_run(epochs, steps, size, batch_size)
+        run = GaussianSteps(batch_size / size, sigma, steps)
+        epsilon = epsilon_and_order([run], arguments.delta("delta", delta))[0]
+        # Rounded up, so that the plan still loads where the last digits come out differently.
+        group = Group(epsilon=epsilon * (1 + 1e-7) + 1e-9, size=size)
+        phase = Phase(steps, sigma * clip, batch_size, {"all": run.rate}, {"all": clip})
+        return cls({"all": group}, delta, [phase], epochs=epochs)
+
+    def __repr__(self) -> str:
+        return statement.plan_table(self, guarantees(self))
+
+
+def delta_of(plan: Plan, name: Name) -> float:
+    return plan.groups[name].delta or plan.delta
+
+
+def steps_met_by(plan: Plan, name: Name, steps: int) -> Iterator[GaussianSteps]:
+    """The plan's first `steps` steps, as the mechanisms that one group meets."""
+    for phase in plan.phases:
+        if steps <= 0:
+            return
+        clip = phase.clip_norms[name]
+        multiplier = phase.noise_std / clip if clip else math.inf
+        yield GaussianSteps(phase.sample_rates[name], multiplier, min(steps, phase.steps))
+        steps -= phase.steps
+
+
+def expected_batch_size(plan: Plan, phase: Phase) -> float:
+    """By the declared sizes."""
+    return math.fsum(group.size * phase.sample_rates[name] for name, group in plan.groups.items())
+
+
+def guarantees(plan: Plan) -> list[statement.Guarantee]:
+    epsilons = plan.epsilons()
+    return [
+        statement.Guarantee(name, group.size, group.epsilon, epsilons[name], delta_of(plan, name))
+        for name, group in plan.groups.items()
+    ]
+
+
+def checked_accountant(accountant: str) -> str:
+    if accountant != "rdp":
+        raise ValueError(f"accountant is {accountant!r}. Pass 'rdp', the only one there is.")
+    return accountant
+
+
+def plan_to_data(plan: Plan) -> dict[str, Any]:
+    """The plan as JSON values. A phase's lists are in the order of the groups."""
+    return {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "accountant": plan.accountant,
+        "delta": plan.delta,
+        "epochs": plan.epochs,
+        "groups": encoding.groups_to_data(plan.groups),
+        "phases": [
+            {
+                "steps": phase.steps,
+                "noise_std": phase.noise_std,
+                "batch_size": phase.batch_size,
+                "sample_rates": [phase.sample_rates[name] for name in plan.groups],
+                "clip_norms": [encoding.from_float(phase.clip_norms[name]) for name in plan.groups],
+            }
+            for phase in plan.phases
+        ],
+    }
+
+
+def plan_from_data(data: Any) -> Plan:
+    with encoding.reading(data, "plan", _FORMAT, _VERSION):
+        groups = encoding.groups_from_data(data["groups"])
+        phases = [
+            Phase(
+                phase["steps"],
+                phase["noise_std"],
+                phase["batch_size"],
+                dict(zip(groups, phase["sample_rates"], strict=True)),
+                dict(zip(groups, map(encoding.to_float, phase["clip_norms"]), strict=True)),
+            )
+            for phase in data["phases"]
+        ]
+        return Plan(groups, data["delta"], phases, data["accountant"], epochs=data["epochs"])
+
+
+def _settle(frozen: object, **fields: object) -> None:
+    for name, value in fields.items():
+        object.__setattr__(frozen, name, value)
+
+
+def _checked_phases(phases: Sequence[Phase], groups: Mapping[Name, Group]) -> tuple[Phase, ...]:
+    if not isinstance(phases, Sequence) or not all(isinstance(each, Phase) for each in phases):
+        raise TypeError(f"phases is {phases!r}. Pass a list of tf_idp.Phase.")
+    if not phases:
+        raise ValueError("phases is empty. Pass at least one tf_idp.Phase.")
+    for number, phase in enumerate(phases, 1):
+        for field, named in ("sample_rates", phase.sample_rates), ("clip_norms", phase.clip_norms):
+            if set(named) != set(groups):
+                raise ValueError(
+                    f"Phase {number} has {field} for {listed(named)}, but the groups are "
+                    f"{listed(groups)}. Give one number for each group; a rate of 0 leaves it out."
+                )
+    return tuple(phases)
+
+
+def _checked_epochs(plan: Plan, epochs: float | None) -> float:
+    if epochs is None:
+        seen = sum(phase.steps * expected_batch_size(plan, phase) for phase in plan.phases)
+        passes = round(seen / sum(group.size for group in plan.groups.values()))
+        return min(max(passes, 1), plan.steps)
+    wanted = f"a number above 0 and at most the {plan.steps} steps"
+    epochs = arguments.number("epochs", epochs, wanted, lambda v: 0 < v <= plan.steps)
+    return int(epochs) if epochs.is_integer() else epochs
+
+
+def _refuse_overspending(plan: Plan) -> None:
+    over = [
+        f"{name!r} would spend ε = {epsilon:.8g} of {plan.groups[name].epsilon:.8g}"
+        for name, epsilon in plan.epsilons().items()
+        if not epsilon <= plan.groups[name].epsilon
+    ]
+    if over:
+        raise PrivacyError(
+            f"This plan overspends: {'; '.join(over)}. Raise noise_std, lower the steps or those "
+            "groups' rates or clip norms, or let tf_idp.calibrate find the numbers."
+        )
+
+
+def _warn_of_large_delta(plan: Plan) -> None:
+    sizes = {name: group.size for name, group in plan.groups.items() if is_protected(group)}
+    exposed = math.fsum(size * delta_of(plan, name) for name, size in sizes.items())
+    if exposed >= 1 - 1e-12:
+        warnings.warn(
+            f"delta is large for this many records: size × δ sums to {exposed:.3g}, so a method "
+            "that published a record outright would meet this guarantee. Choose a delta well "
+            f"below {1 / sum(sizes.values()):.1e}.",
+            PrivacyWarning,
+            stacklevel=3,
+        )

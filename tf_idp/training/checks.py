@@ -1,0 +1,148 @@
+"""Finds what in a model would let a record have more than one bounded term."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_idp.mechanism import randomness
+from tf_idp.privacy.budgets import listed
+from tf_idp.privacy.errors import PrivacyError
+from tf_idp.training.examples import PUBLIC_RANDOMNESS, Example, raw_writes
+from tf_idp.training.forward import Forward
+from tf_idp.training.layers import all_layers
+from tf_idp.training.scope import RecordScope
+
+_MIXING = ("MixUp", "CutMix", "Mosaic")
+
+
+def refuse(findings: Sequence[str]) -> None:
+    if findings:
+        lines = "".join(f"\n- {finding}" for finding in findings)
+        raise PrivacyError(f"This model cannot be trained privately as it is:{lines}")
+
+
+def layer_findings(model: keras.Model, public_layers: Collection[str]) -> list[str]:
+    """What the layers' types and settings show."""
+    problems = [(layer, _problem(layer)) for layer in all_layers(model)]
+    found = [f"{_named(layer)} {problem}" for layer, problem in problems if problem]
+    return found + adapted_findings(model, public_layers)
+
+
+def adapted_findings(model: keras.Model, public_layers: Collection[str]) -> list[str]:
+    layers = all_layers(model)
+    if unknown := sorted(set(public_layers) - {layer.name for layer in layers}):
+        raise ValueError(
+            f"public_layers has {listed(unknown)}, but the model has no such layer. Pass the "
+            "layers themselves, or their names."
+        )
+    public = {
+        id(inner) for layer in layers if layer.name in public_layers for inner in all_layers(layer)
+    }
+    # TextVectorization answers for the lookup layer inside it.
+    texts = [layer for layer in layers if isinstance(layer, keras.layers.TextVectorization)]
+    public |= {id(inner) for layer in texts for inner in all_layers(layer)[1:]}
+    return [
+        f"{_named(layer)} takes its statistics or vocabulary from adapt(), and would publish them "
+        "unprotected. Give it fixed values, or, if it was adapted on public data, pass "
+        f"public_layers=[{layer.name!r}] to the optimizer."
+        for layer in layers
+        if id(layer) not in public and _is_adapted(layer)
+    ]
+
+
+def traced_findings(forward: Forward, traced: Any, spec: Example) -> list[str]:
+    """What running the model shows, apart from what `layer_findings` has said already."""
+    known = [layer for layer in all_layers(forward.model) if _problem(layer)]
+    explained = {variable.path for layer in known for variable in layer.variables}
+    found = [
+        f"The model writes to {target} while it trains, which would keep records unprotected. "
+        "Remove that update, or make it only when training is false."
+        for target in [*sorted(forward.written - explained), *raw_writes(traced)]
+    ]
+    if ops := randomness.public_randomness(traced):
+        found.append("The model " + PUBLIC_RANDOMNESS.format(ops=", ".join(ops)))
+    if not known and not found and _mixes_records(forward, spec[0]):
+        found.append(
+            "The model mixes records: one record's output changes with the others in its batch. "
+            f"Look for an operation across axis 0 in {listed(_custom_layers(forward.model))}, and "
+            "replace it with one within each record."
+        )
+    return found
+
+
+def _named(layer: keras.Layer) -> str:
+    return f"{type(layer).__name__} {layer.name!r}"
+
+
+def _problem(layer: keras.Layer) -> str | None:
+    if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
+        return (
+            "mixes the records of a batch and stores their statistics. Use GroupNormalization or "
+            "LayerNormalization, or freeze it with layer.trainable = False."
+        )
+    if any(isinstance(layer, getattr(keras.layers, name, ())) for name in _MIXING):
+        return "mixes the records of a batch. Use augmentation that works on one record."
+    if isinstance(layer, keras.layers.RNN) and layer.stateful:
+        return "carries state from one record to another. Set stateful=False."
+    return None
+
+
+def _is_adapted(layer: keras.Layer) -> bool:
+    layers = keras.layers
+    if isinstance(layer, layers.Normalization):
+        return layer.get_config()["mean"] is None
+    if isinstance(layer, layers.Discretization):
+        return layer.get_config()["num_bins"] is not None
+    if isinstance(layer, layers.StringLookup | layers.IntegerLookup | layers.TextVectorization):
+        return layer.get_config()["vocabulary"] is None
+    # A custom layer with adapt() cannot show where its state came from.
+    return hasattr(layer, "adapt") and not _is_builtin(layer)
+
+
+def _is_builtin(layer: keras.Layer) -> bool:
+    return type(layer).__module__.startswith("keras.")
+
+
+def _custom_layers(model: keras.Model) -> Iterator[str]:
+    for layer in all_layers(model):
+        if not _is_builtin(layer) or isinstance(layer, keras.layers.Lambda):
+            yield layer.name
+    if _is_builtin(model):
+        yield f"the operations of {model.name}"
+
+
+def _mixes_records(forward: Forward, x_spec: Any) -> bool:
+    """Whether a synthetic record's output depends on its neighbours.
+
+    The step shows the model one record at a time, so mixing cannot break the guarantee. But the
+    model would then train as another function than the one that is served.
+    """
+    rng = np.random.default_rng(0)
+    first, second = (tf.nest.map_structure(lambda s: synthetic(s, 3, rng), x_spec) for _ in "ab")
+    second = tf.nest.map_structure(lambda a, b: tf.concat([a[:1], b[1:]], 0), first, second)
+
+    def first_output(x: Any) -> Any:
+        with RecordScope(tf.constant([1, 2])):
+            outputs = tf.nest.flatten(forward.predict(x))
+        numeric = [each for each in outputs if each.dtype.is_floating and each.shape.rank]
+        return np.concatenate([[], *(np.ravel(tf.cast(each[0], tf.float64)) for each in numeric)])
+
+    try:
+        once, again, beside_others = first_output(first), first_output(first), first_output(second)
+    except (tf.errors.OpError, ValueError):
+        return False  # The model rejects synthetic input, or a batch of three.
+    if not np.array_equal(once, again) or not np.isfinite(once).all():
+        return False
+    return not np.allclose(once, beside_others, rtol=0, atol=1e-2 * np.abs(once).max(initial=0))
+
+
+def synthetic(spec: tf.TensorSpec, count: int, rng: np.random.Generator) -> tf.Tensor:
+    """Made-up records that most models accept."""
+    shape = [count, *spec.shape]
+    if spec.dtype == tf.string:
+        return tf.constant(rng.integers(0, 2, shape).astype(str))
+    values = rng.random(shape) if spec.dtype.is_floating else rng.integers(0, 2, shape)
+    return tf.cast(values, spec.dtype)

@@ -1,0 +1,187 @@
+"""Turns drawn raw records into training examples, each on its own."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_idp.mechanism import randomness
+from tf_idp.mechanism.sources import Source, call_on_record
+from tf_idp.privacy import arguments
+from tf_idp.privacy.errors import PrivacyError
+from tf_idp.training.scope import RecordScope
+
+# (x,), (x, y) or (x, y, sample_weight), each of which may be nested.
+Example = tuple[Any, ...]
+
+PUBLIC_RANDOMNESS = (
+    "draws random numbers from a stream that others can replay ({ops}). Remove seed= from tf.random "
+    "calls and use no tf.random.Generator; Keras's random layers are fine as they are."
+)
+
+
+class ExampleMaker:
+    """Applies a user's `transform` to each record alone, with secret randomness.
+
+    Attributes:
+        spec: The specs of one example.
+    """
+
+    def __init__(self, source: Source, transform: Callable[..., Any] | None) -> None:
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform is {transform!r}. Pass a function of one record.")
+        self._source, self._transform = source, transform
+        written: list[str] = []
+
+        def make(row: Sequence[tf.Tensor], seed: tf.Tensor) -> Example:
+            randomness.forget_global_seed()
+            record = source.record(row)
+            with RecordScope(seed) as scope:
+                result = record if transform is None else call_on_record(transform, record)
+            written.extend(variable.path for variable in scope.written.values())
+            return _as_example(result)
+
+        autograph = transform is not None and _first_trace(source, transform)
+        self._one = tf.function(make, autograph=autograph).get_concrete_function(
+            source.column_specs, tf.TensorSpec([2], tf.int32)
+        )
+        self.spec = tf.nest.map_structure(_fixed_spec, self._one.structured_outputs)
+        _refuse_shared_state(self._one, written)
+        self._vectorizes = transform is not None and self._can_vectorize()
+
+    def examples(
+        self,
+        columns: Sequence[tf.Tensor],
+        seeds: tf.Tensor,
+        class_weight: Mapping[int, float] | None,
+    ) -> Example:
+        """The examples of some records, stacked."""
+        if self._transform is None:
+            examples = _as_example(tf.nest.pack_sequence_as(self._source.spec, list(columns)))
+        elif self._vectorizes:
+            examples = self._vectorized(tuple(columns), seeds)
+        else:
+            examples = tf.map_fn(
+                lambda each: self._one(*each), (tuple(columns), seeds), fn_output_signature=self.spec
+            )
+        if class_weight:
+            return (*examples, _class_weights(examples[1], class_weight))
+        return examples
+
+    def weighted_spec(self, class_weight: Mapping[int, float] | None) -> Example:
+        """The specs of one example, with the sample weight that `class_weight` adds."""
+        if not class_weight:
+            return self.spec
+        labels = tf.zeros([1, *self.spec[1].shape], self.spec[1].dtype)
+        return (*self.spec, tf.TensorSpec.from_tensor(_class_weights(labels, class_weight)[0]))
+
+    def checked_class_weight(self, class_weight: Any) -> dict[int, float] | None:
+        if not class_weight:
+            return None
+        if len(self.spec) != 2 or not isinstance(self.spec[1], tf.TensorSpec):
+            raise ValueError(
+                "class_weight needs examples (x, y) with a single y and no sample weights. "
+                "Otherwise multiply the class weights into the sample weights."
+            )
+        return {
+            arguments.count("A key of class_weight", label, least=0): arguments.non_negative(
+                f"class_weight[{label}]", weight
+            )
+            for label, weight in class_weight.items()
+        }
+
+    def _vectorized(self, columns: Sequence[tf.Tensor], seeds: tf.Tensor) -> Example:
+        return tf.vectorized_map(
+            lambda each: self._one(*each), (columns, seeds), fallback_to_while_loop=False
+        )
+
+    def _can_vectorize(self) -> bool:
+        """Only plain arithmetic is vectorized: branches and draws must be each record's own."""
+        special = ("Random", "Multinomial", "If", "While", "Case", "PyFunc", "Distorted", "Assert")
+        if any(word in node.op for node in randomness.nodes(self._one) for word in special):
+            return False
+        try:
+            tf.function(self._vectorized, autograph=False).get_concrete_function(
+                self._source.batch_specs, tf.TensorSpec([None, 2], tf.int32)
+            )
+        except (ValueError, TypeError, NotImplementedError):
+            return False
+        return True
+
+
+def unpack(example: Example) -> tuple[Any, Any, Any]:
+    """(x, y, sample_weight), with `None` for what is missing."""
+    x, y, sample_weight = (*example, None, None)[:3]
+    return x, y, sample_weight
+
+
+def _first_trace(source: Source, transform: Callable[..., Any]) -> bool:
+    """Builds the transform's layers, outside any scope. Returns whether it needs AutoGraph."""
+
+    def call(row: Sequence[tf.Tensor]) -> None:
+        call_on_record(transform, source.record(row))
+
+    try:
+        tf.function(call, autograph=False).get_concrete_function(source.column_specs)
+    except tf.errors.OperatorNotAllowedInGraphError:
+        tf.function(call).get_concrete_function(source.column_specs)
+        return True
+    return False
+
+
+@tf.autograph.experimental.do_not_convert
+def _as_example(result: Any) -> Example:
+    if not isinstance(result, tuple | list) or not 1 <= len(result) <= 3:
+        found = f"dict with the keys {list(result)}" if isinstance(result, dict) else "single value"
+        found = f"tuple of {len(result)}" if isinstance(result, tuple | list) else found
+        raise ValueError(
+            f"Each record is a {found}, but training needs (x, y) or (x, y, sample_weight). Pass "
+            "such data, or a transform that returns it, as transform=lambda r: (r['x'], r['y'])."
+        )
+
+    def as_tensor(value: Any) -> tf.Tensor:
+        tensor = tf.convert_to_tensor(value)
+        return tf.cast(tensor, keras.config.floatx()) if tensor.dtype == tf.float64 else tensor
+
+    parts = tuple(keras.tree.lists_to_tuples(list(result)))
+    return tf.nest.map_structure(as_tensor, parts[:2] if parts[-1] is None else parts)
+
+
+def _fixed_spec(tensor: tf.Tensor) -> tf.TensorSpec:
+    if not tensor.shape.is_fully_defined():
+        raise ValueError(
+            f"An example has the shape {tensor.shape}, which is not fixed. Pad or resize it in "
+            "transform, to a size chosen without looking at the data, and end with tf.ensure_shape."
+        )
+    return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def raw_writes(function: Any) -> list[str]:
+    """The ops in a concrete function that change a `tf.Variable` or a lookup table."""
+    writing = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "LookupTableInsert")
+    return sorted({node.op for node in randomness.nodes(function) if node.op.startswith(writing)})
+
+
+def _refuse_shared_state(function: Any, written: Sequence[str]) -> None:
+    if ops := randomness.public_randomness(function):
+        raise PrivacyError("transform " + PUBLIC_RANDOMNESS.format(ops=", ".join(ops)))
+    if writes := [*written, *raw_writes(function)]:
+        raise PrivacyError(
+            f"transform writes to state ({', '.join(writes)}), through which one record could "
+            "change the others. Make it a function of its record alone."
+        )
+
+
+def _class_weights(labels: tf.Tensor, class_weight: Mapping[int, float]) -> tf.Tensor:
+    """As in Keras: one-hot or integer labels, and weight 1 for classes that are not listed."""
+    if labels.shape.rank >= 2 and labels.shape[-1] != 1:
+        classes = tf.cast(tf.argmax(labels, axis=-1), tf.float64)
+    else:
+        flat = labels[..., 0] if labels.shape.rank >= 2 else labels
+        classes = tf.round(tf.cast(flat, tf.float64))
+    matches = classes[..., None] == tf.constant(list(class_weight), tf.float64)
+    weights = tf.constant(list(class_weight.values()), keras.config.floatx())
+    chosen = tf.reduce_max(tf.where(matches, weights, -math.inf), axis=-1)
+    return tf.where(tf.reduce_any(matches, axis=-1), chosen, tf.ones_like(chosen))

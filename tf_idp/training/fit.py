@@ -1,0 +1,145 @@
+"""`fit` for a privately compiled model: Keras's own loop and callbacks, around the private step."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_idp.privacy import arguments
+from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
+from tf_idp.training.batches import PoissonBatches
+from tf_idp.training.callbacks import check_callbacks
+from tf_idp.training.loop import Loop
+
+_REFUSED = {
+    "y": "Put the labels into the data: PoissonBatches((x, y), plan, membership).",
+    "sample_weight": "Put it into the data: PoissonBatches((x, y, sample_weight), plan, membership).",
+    "batch_size": "The plan sets it: pass it to tf_idp.calibrate, or use validation_batch_size.",
+    "validation_split": (
+        "It would evaluate on private records without protection. Pass public records as "
+        "validation_data."
+    ),
+}
+
+
+def private_fit(model: keras.Model, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+    call = inspect.signature(keras.Model.fit).bind(model, *args, **kwargs)
+    call.apply_defaults()
+    options = {name: value for name, value in call.arguments.items() if name != "self"}
+    if isinstance(options["x"], PoissonBatches):
+        _refuse_options(options)
+    given = options["callbacks"]
+    listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given
+    callbacks = keras.tree.flatten(listed) if listed else []
+    loop = Loop(model, options["x"], options["class_weight"])
+    check_callbacks(callbacks, loop.epsilon_keys, loop.account)
+
+    epochs = math.ceil(arguments.non_negative("epochs", options["epochs"]))
+    pace = _Pace(loop, epochs, options["steps_per_epoch"], model.steps_per_execution)
+    if options["verbose"] != 0 and not any(
+        isinstance(each, keras.callbacks.ProgbarLogger) for each in callbacks
+    ):
+        callbacks.append(_Progress(list(loop.epsilon_keys), pace))
+    # Keras only counts this data set's elements; the batches come from `loop`.
+    counter = tf.data.Dataset.from_tensors(0.0).repeat(pace.longest_epoch)
+    options |= {
+        "x": counter,
+        "epochs": epochs,
+        "callbacks": [pace, *callbacks],
+        "shuffle": False,
+        "class_weight": None,
+        "steps_per_epoch": None,
+    }
+    model.train_function = pace.run_steps
+    try:
+        return type(model).fit(model, **options)
+    finally:
+        model.train_function = None
+        loop.close()
+
+
+def _refuse_options(options: Mapping[str, Any]) -> None:
+    for name, remedy in _REFUSED.items():
+        if options[name] is not None and (name != "validation_split" or options[name]):
+            raise PrivacyError(f"fit cannot take {name}= in private training. {remedy}")
+    if isinstance(options["validation_data"], PoissonBatches):
+        raise PrivacyError(
+            "validation_data gets no protection, so it cannot be PoissonBatches. Pass public "
+            "records, as arrays or a batched tf.data.Dataset."
+        )
+
+
+class _Pace(keras.callbacks.Callback):
+    """Shares the plan's steps among its epochs, and stops `fit` when they are spent.
+
+    An epoch runs from wherever the run stands to the next of the plan's epoch boundaries.
+    """
+
+    def __init__(self, loop: Loop, epochs: int, steps_per_epoch: int | None, stride: int) -> None:
+        super().__init__()
+        self._loop, self._epochs, self._stride = loop, epochs, stride
+        self._total, self._parts = loop.account.plan.steps, math.ceil(loop.account.plan.epochs)
+        self._fixed = None if steps_per_epoch is None else arguments.count(
+            "steps_per_epoch", steps_per_epoch
+        )
+        self._end = 0
+        self.longest_epoch = self._fixed or -(-self._total // self._parts)
+
+    @property
+    def steps_left(self) -> int:
+        """In this epoch."""
+        return self._end - self._loop.account.run.steps
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._loop.account.admit()  # A backup may have been restored.
+        self._loop.reset_logs()
+        done = self._loop.account.run.steps
+        part = -(-(done + 1) * self._parts // self._total)
+        end = done + self._fixed if self._fixed else part * self._total // self._parts
+        self._end = min(end, self._total)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self.steps_left <= 0:
+            raise StopIteration  # Keras's signal for the end of an epoch's data.
+
+    def run_steps(self, _: Any) -> dict[str, Any]:
+        logs = self._loop.step()
+        for _ in range(min(self._stride - 1, self.steps_left)):
+            logs = self._loop.step()
+        return logs
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._loop.warn_of_lost_records()
+        if self._loop.account.run.steps >= self._total and epoch + 1 < self._epochs:
+            self.model.stop_training = True
+            warnings.warn(
+                f"Training stopped after epoch {epoch + 1} of {self._epochs}: the plan's "
+                f"{self._total} steps have run, and its privacy budget is spent.",
+                PrivacyWarning,
+                stacklevel=2,
+            )
+
+
+class _Progress(keras.callbacks.ProgbarLogger):
+    """Keras's progress bar, with this epoch's length and the strictest group's ε first."""
+
+    def __init__(self, epsilon_keys: Sequence[str], pace: _Pace) -> None:
+        super().__init__()
+        self._epsilon_keys, self._pace, self._length = epsilon_keys, pace, 0
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._length = self.target = self._pace.steps_left
+        super().on_epoch_begin(epoch, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        super().on_train_batch_end(min(batch, self._length - 1), self._ordered(logs))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        super().on_epoch_end(epoch, self._ordered(logs))
+
+    def _ordered(self, logs: Any) -> dict[str, Any]:
+        return {key: logs[key] for key in self._epsilon_keys if key in logs} | logs

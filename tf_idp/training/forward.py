@@ -1,0 +1,125 @@
+"""One record's loss. The model sees a batch of one, so records cannot affect each other."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_idp.mechanism import randomness
+from tf_idp.mechanism.clipping import widened
+from tf_idp.training.examples import Example, unpack
+from tf_idp.training.scope import RecordScope
+
+
+class Outcome(NamedTuple):
+    """What the forward pass gives for a record, or stacked for several."""
+
+    loss: tf.Tensor
+    predictions: Any
+    masks: dict[int, tf.Tensor]  # Keras masks, by position among the flattened predictions.
+    tracked: dict[int, tf.Tensor]  # What `compute_loss` added to metrics, by `id` of the variable.
+
+
+@dataclasses.dataclass
+class Forward:
+    """Traces a compiled model's loss for single records, and notes what the model did.
+
+    Attributes:
+        written: Paths of the variables that the model tried to change. No change takes effect.
+        penalized: The `id`s of the weights whose penalty the loss asked for.
+    """
+
+    model: keras.Model
+    written: set[str] = dataclasses.field(default_factory=set)
+    penalized: set[int] = dataclasses.field(default_factory=set)
+
+    def build(self, spec: Example) -> None:
+        """Creates the model's, losses' and metrics' variables from shapes, without any data."""
+
+        def trace(example: Example) -> None:
+            x, y, sample_weight = unpack(_as_batch(example))
+            predictions = self.predict(x)
+            self._loss(x, y, predictions, sample_weight)
+            self.model.compute_metrics(x, y, predictions, sample_weight=sample_weight)
+
+        tf.function(trace, autograph=False).get_concrete_function(spec)
+
+    def __call__(self, example: Example, seed: tf.Tensor, weights: Sequence[tf.Tensor]) -> Outcome:
+        """One record's outcome, with `weights` standing for the trainable weights."""
+        randomness.forget_global_seed()
+        x, y, sample_weight = unpack(_as_batch(example))
+        totals = [(each, tf.zeros(each.shape, each.dtype)) for each in self._additive_variables()]
+        values = [*zip(self.model.trainable_weights, weights, strict=True), *totals]
+        with RecordScope(seed, values) as scope, self._penalties_left_out():
+            predictions = self.predict(x)
+            self.written.update(each.path for each in scope.written.values())
+            loss = self._loss(x, y, predictions, sample_weight)
+        tracked = {
+            id(each): scope.get_current_value(each)
+            for each, _ in totals
+            if id(each) in scope.written
+        }
+        self.written.update(v.path for key, v in scope.written.items() if key not in tracked)
+        masks = [getattr(each, "_keras_mask", None) for each in tf.nest.flatten(predictions)]
+        return Outcome(
+            tf.reduce_mean(widened(loss)),
+            tf.nest.map_structure(lambda each: each, predictions),
+            {index: mask for index, mask in enumerate(masks) if mask is not None},
+            tracked,
+        )
+
+    def predict(self, x: Any) -> Any:
+        return self.model(x, **_training_flag(self.model.call, through_kwargs=False))
+
+    def penalty(self) -> tf.Tensor:
+        """The weight penalties, which depend on no record."""
+        weights = [each for each in self.model.trainable_weights if id(each) in self.penalized]
+        terms = [tf.reduce_sum(each.regularizer(each.value)) for each in weights]
+        return tf.add_n([tf.zeros([], tf.float64), *(tf.cast(t, tf.float64) for t in terms)])
+
+    def _loss(self, x: Any, y: Any, predictions: Any, sample_weight: Any) -> tf.Tensor:
+        flag = _training_flag(self.model.compute_loss, through_kwargs=True)
+        return self.model.compute_loss(
+            x=x, y=y, y_pred=predictions, sample_weight=sample_weight, **flag
+        )
+
+    def _additive_variables(self) -> list[Any]:
+        additive = keras.metrics.Mean | keras.metrics.Sum
+        return [v for m in self.model.metrics if isinstance(m, additive) for v in m.variables]
+
+    @contextlib.contextmanager
+    def _penalties_left_out(self) -> Iterator[None]:
+        weights = [each for each in self.model.trainable_weights if each.regularizer is not None]
+        originals = [each.regularizer for each in weights]
+        try:
+            for each in weights:
+                each.regularizer = _Absent(id(each), self.penalized)
+            yield
+        finally:
+            for each, original in zip(weights, originals, strict=True):
+                each.regularizer = original
+
+
+class _Absent(keras.regularizers.Regularizer):
+    """Stands in for a weight's regularizer, and notes that it was asked for."""
+
+    def __init__(self, key: int, asked: set[int]) -> None:
+        self._key, self._asked = key, asked
+
+    def __call__(self, weight: tf.Tensor) -> tf.Tensor:
+        self._asked.add(self._key)
+        return tf.zeros([], weight.dtype)
+
+
+def _as_batch(example: Example) -> Example:
+    return tf.nest.map_structure(lambda value: value[None], example)
+
+
+def _training_flag(method: Any, *, through_kwargs: bool) -> dict[str, bool]:
+    parameters = inspect.signature(method).parameters
+    has_kwargs = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {"training": True} if "training" in parameters or (through_kwargs and has_kwargs) else {}

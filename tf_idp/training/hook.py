@@ -1,0 +1,81 @@
+"""Makes `compile` with one of our optimizers install private training on that model.
+
+Keras hands an optimizer only the batch's gradient, so an optimizer alone cannot clip each record.
+This is the only change made to Keras, and it leaves models with other optimizers as they are.
+"""
+
+import copy
+import functools
+import inspect
+import weakref
+from typing import Any, NoReturn
+
+import keras
+
+from tf_idp.privacy.errors import PrivacyError
+from tf_idp.training import lineage
+from tf_idp.training.fit import private_fit
+
+_INSTALLED: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+
+
+def install(optimizer_class: type) -> None:
+    # Setting `keras.Model.compile` would make `load_model` take it for a user's own override.
+    owner: Any = next(kind for kind in keras.Model.__mro__ if "compile" in vars(kind))
+    original = owner.compile
+
+    @functools.wraps(original)
+    def compile(model: keras.Model, *args: Any, **kwargs: Any) -> None:
+        optimizer = args[0] if args else kwargs.get("optimizer")
+        if isinstance(optimizer, dict):
+            optimizer = keras.optimizers.get(optimizer)
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        if not isinstance(optimizer, optimizer_class):
+            original(model, *args, **kwargs)
+            _uninstall(model)
+            return
+        call = inspect.signature(original).bind(model, *args, **kwargs)
+        # Dynamic loss scaling would skip steps depending on unprotected gradients.
+        call.arguments.update(optimizer=optimizer, auto_scale_loss=False)
+        if "loss" in call.arguments:
+            call.arguments["loss"] = keras.tree.map_structure(_reduced, call.arguments["loss"])
+        original(*call.args, **call.kwargs)
+        _install_on(model, optimizer)
+
+    owner.compile = compile
+
+
+def _install_on(model: keras.Model, optimizer: Any) -> None:
+    lineage.enter(model, optimizer._account)
+    optimizer._workshop.start(model)
+    model.fit = functools.update_wrapper(functools.partial(private_fit, model), keras.Model.fit)
+    del model.fit.__wrapped__
+    model.train_on_batch = _refuse_train_on_batch
+    _INSTALLED.add(model)
+
+
+def _uninstall(model: keras.Model) -> None:
+    if model in _INSTALLED:
+        _INSTALLED.discard(model)
+        del model.fit, model.train_on_batch
+
+
+def _reduced(loss: Any) -> Any:
+    """A loss that yields one number. TF Privacy's users are used to passing `reduction="none"`."""
+    reduction = getattr(loss, "reduction", "")
+    if reduction == "mean_with_sample_weight":
+        raise ValueError(
+            "A loss with reduction='mean_with_sample_weight' divides by the batch's weights, which "
+            "ties its records together. Use the default reduction."
+        )
+    if isinstance(loss, keras.losses.Loss) and reduction in ("none", None):
+        loss = copy.copy(loss)
+        loss.reduction = "sum_over_batch_size"
+    return loss
+
+
+def _refuse_train_on_batch(*args: Any, **kwargs: Any) -> NoReturn:
+    raise PrivacyError(
+        "train_on_batch would train on a batch that the plan did not draw. Use model.fit(batches), "
+        "or loop over step = tf_idp.make_train_step(model, batches)."
+    )

@@ -1,0 +1,29 @@
+"""Walks a model's layers. Keras has a public list only for the top level."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+
+
+def all_layers(root: keras.Layer) -> list[keras.Layer]:
+    """`root` and every layer inside it, once each."""
+    found = {id(root): root}
+    pending = [root]
+    for layer in pending:
+        for child in _layers_in(vars(layer)):
+            if id(child) not in found:
+                found[id(child)] = child
+                pending.append(child)
+    return pending
+
+
+def _layers_in(value: Any) -> Iterator[keras.Layer]:
+    if isinstance(value, keras.Layer):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _layers_in(list(value.values()))
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            if not isinstance(item, str | bytes | int | float):
+                yield from _layers_in(item)

@@ -1,0 +1,28 @@
+"""Remembers what live models have spent, whichever optimizer they are compiled with next.
+
+Spending follows the weights: a model built around the layers of a trained one inherits it.
+"""
+
+import weakref
+
+import keras
+
+from tf_idp.privacy.account import Account
+from tf_idp.training.layers import all_layers
+
+_ACCOUNTS: weakref.WeakKeyDictionary[keras.Layer, Account] = weakref.WeakKeyDictionary()
+
+
+def enter(model: keras.Model, account: Account) -> None:
+    """Makes `account` the model's, with all that the model and its layers have spent."""
+    earlier = [_ACCOUNTS[layer] for layer in all_layers(model) if layer in _ACCOUNTS]
+    for each in dict.fromkeys(earlier):
+        if each is not account:
+            account.inherit(each)
+    _ACCOUNTS[model] = account
+
+
+def mark_trained(model: keras.Model, account: Account) -> None:
+    for layer in all_layers(model):
+        if layer.trainable_weights:
+            _ACCOUNTS[layer] = account

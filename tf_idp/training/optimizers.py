@@ -1,0 +1,237 @@
+"""Keras optimizers that accept gradients only from the private step."""
+
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import keras
+import numpy as np
+
+from tf_idp.mechanism.importance import BetaTail
+from tf_idp.mechanism.randomness import Entropy
+from tf_idp.privacy import arguments
+from tf_idp.privacy.account import Account
+from tf_idp.privacy.budgets import Name, listed
+from tf_idp.privacy.errors import PrivacyError
+from tf_idp.privacy.ledger import Ledger
+from tf_idp.privacy.plan import Plan
+from tf_idp.training import hook, lineage
+from tf_idp.training.loop import CompiledStep
+
+_LEDGER_KEY = "tf_idp_ledger"
+_GRADIENT_METHODS = ("auto", "vectorized")
+_DEFAULT_IMPORTANCE = BetaTail()
+_TF_PRIVACY_ARGUMENTS = ("l2_norm_clip", "noise_multiplier", "num_microbatches")
+
+
+class _Workshop:
+    """What an optimizer knows of its model. Keras neither tracks nor saves a plain object."""
+
+    def __init__(self) -> None:
+        self.model: weakref.ref[keras.Model] | None = None
+        self.compiled: CompiledStep | None = None
+        self.input_spec: Any = None
+
+    def start(self, model: keras.Model) -> None:
+        self.model, self.compiled = weakref.ref(model), None
+
+
+class PrivateOptimizer(keras.optimizers.Optimizer):
+    """Trains with individualized differential privacy, by `plan`.
+
+    Args:
+        plan: From `tf_idp.calibrate`. `fit` takes only `PoissonBatches` of this plan.
+        importance: INO's importance function. `None` turns INO off, which gives IDP-SGD.
+        physical_batch_size: The most records processed at once. It bounds memory and does not
+            change the result. By default it follows from the model's size.
+        gradient_method: `"auto"`, or `"vectorized"` to force `tf.vectorized_map`.
+        ledger: A `Ledger` shared by all runs on the same data.
+        public_layers: Layers, or their names, whose `adapt()` saw only public data.
+        seed: For debugging only: it makes the run repeatable, and **not private**.
+        **keras_arguments: Those of the Keras optimizer, such as `learning_rate`.
+    """
+
+    def __init__(
+        self,
+        plan: Plan | None = None,
+        *positional: Any,
+        importance: BetaTail | None = _DEFAULT_IMPORTANCE,
+        physical_batch_size: int | None = None,
+        gradient_method: str = "auto",
+        ledger: Ledger | None = None,
+        public_layers: Iterable[keras.Layer | str] = (),
+        seed: int | None = None,
+        **keras_arguments: Any,
+    ) -> None:
+        _require_tensorflow()
+        plan = _checked_plan(type(self).__name__, plan, positional, keras_arguments)
+        _check_importance(importance, plan)
+        if gradient_method not in _GRADIENT_METHODS:
+            raise ValueError(
+                f"gradient_method is {gradient_method!r}. Pass one of {listed(_GRADIENT_METHODS)}."
+            )
+        if ledger is not None and not isinstance(ledger, Ledger):
+            raise TypeError(f"ledger is a {type(ledger).__name__}. Pass a tf_idp.Ledger.")
+        if physical_batch_size is not None:
+            physical_batch_size = arguments.count("physical_batch_size", physical_batch_size)
+        if isinstance(keras_arguments.get("learning_rate"), int):
+            keras_arguments["learning_rate"] = float(keras_arguments["learning_rate"])
+        super().__init__(**keras_arguments)
+        self._account = Account(plan, ledger)
+        self._importance = importance
+        self._physical_batch_size = physical_batch_size
+        self._gradient_method = gradient_method
+        self._public_layers = _names(public_layers)
+        self._entropy = Entropy(None if seed is None else arguments.count("seed", seed, least=0))
+        self._workshop = _Workshop()
+
+    @property
+    def plan(self) -> Plan:
+        """The plan that this optimizer follows."""
+        return self._account.plan
+
+    def privacy_spent(self) -> dict[Name, float]:
+        """Each group's ε so far, with earlier runs of this model or of a shared ledger."""
+        return self._account.epsilons()
+
+    def privacy_statement(self) -> str:
+        """What the model guarantees, in plain words. `export` writes the same text."""
+        return self._account.statement()[0]
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> NoReturn:
+        """Refuses, since these gradients did not come through the mechanism."""
+        raise PrivacyError(
+            f"{type(self).__name__} takes no gradients from outside: they would not be sampled, "
+            "clipped, noised or charged. Call model.compile(optimizer=...), then "
+            "model.fit(batches), or loop over step = tf_idp.make_train_step(model, batches)."
+        )
+
+    def _apply_private(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+        if self.loss_scale_factor:  # Keras divides by it, but clipping needed that done earlier.
+            gradients = [gradient * self.loss_scale_factor for gradient in gradients]
+        super().apply(gradients, variables)
+
+    def get_config(self) -> dict[str, Any]:
+        importance = self._importance and dataclasses.asdict(self._importance)
+        return super().get_config() | {
+            "plan": self.plan.to_json(),
+            "importance": importance,
+            "physical_batch_size": self._physical_batch_size,
+            "gradient_method": self._gradient_method,
+            "public_layers": sorted(self._public_layers),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        importance = config["importance"] and BetaTail(**config["importance"])
+        ours = {"plan": Plan.from_json(config["plan"]), "importance": importance}
+        return super().from_config(config | ours, custom_objects)
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store[_LEDGER_KEY] = np.frombuffer(self._account.to_json().encode(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        keys = list(store.keys())
+        model = self._workshop.model and self._workshop.model()
+        if _LEDGER_KEY in keys:
+            keys.remove(_LEDGER_KEY)
+            self._account.restore(np.asarray(store[_LEDGER_KEY], np.uint8).tobytes())
+            if model is not None:
+                lineage.mark_trained(model, self._account)
+        if not self.built and model is not None and len(keys) > len(self.variables):
+            self.build(model.trainable_weights)
+        super().load_own_variables({key: store[key] for key in keys})
+
+
+def _require_tensorflow() -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise ValueError(
+            f"Keras is using the {keras.backend.backend()!r} back end, but tf_idp needs "
+            "TensorFlow. Set KERAS_BACKEND=tensorflow before Keras is imported."
+        )
+
+
+def _checked_plan(
+    name: str, plan: Any, positional: Sequence[Any], keywords: Mapping[str, Any]
+) -> Plan:
+    old = [key for key in _TF_PRIVACY_ARGUMENTS if key in keywords]
+    if old or isinstance(plan, int | float):
+        raise TypeError(
+            f"{name} takes its privacy settings from a plan, not as "
+            f"{', '.join(f'{key}=' for key in old) or 'numbers'}. Write:\n"
+            "    plan = tf_idp.Plan.from_noise_multiplier(\n"
+            f"        noise_multiplier={keywords.get('noise_multiplier', '...')}, "
+            f"l2_norm_clip={keywords.get('l2_norm_clip', '...')}, batch_size=...,\n"
+            "        number_of_examples=..., epochs=..., delta=...)\n"
+            f"    optimizer = tf_idp.{name}(plan, learning_rate=...)\n"
+            "or get the plan from tf_idp.calibrate. Each record is its own microbatch; "
+            "physical_batch_size= bounds memory."
+        )
+    if not isinstance(plan, Plan) or positional:
+        raise TypeError(
+            f"{name} takes a plan from tf_idp.calibrate, and all else by keyword, as in "
+            f"{name}(plan, learning_rate=0.1). Got a {type(plan).__name__} and "
+            f"{len(positional)} more positional arguments."
+        )
+    return plan
+
+
+def _check_importance(importance: Any, plan: Plan) -> None:
+    if importance is None:
+        return
+    if not isinstance(importance, BetaTail):
+        raise TypeError(f"importance is {importance!r}. Pass tf_idp.BetaTail(...) or None.")
+    if any(math.inf in phase.clip_norms.values() for phase in plan.phases):
+        raise ValueError("INO needs finite clip norms. Pass importance=None, or change the plan.")
+
+
+def _names(layers: Any) -> frozenset[str]:
+    layers = [layers] if isinstance(layers, str | keras.Layer) else list(layers or ())
+    if not all(isinstance(layer, str | keras.Layer) for layer in layers):
+        raise TypeError(f"public_layers is {layers!r}. Pass a list of layers or of their names.")
+    return frozenset(layer if isinstance(layer, str) else layer.name for layer in layers)
+
+
+@functools.cache
+def make_keras_optimizer_class(optimizer_class: type, /) -> type[PrivateOptimizer]:
+    """Returns the private version of a Keras optimizer class, such as `keras.optimizers.RMSprop`.
+
+    For a class of your own, call this again before loading a model that was saved with it.
+    """
+    if not (
+        isinstance(optimizer_class, type)
+        and issubclass(optimizer_class, keras.optimizers.Optimizer)
+        and not issubclass(optimizer_class, PrivateOptimizer | keras.optimizers.LossScaleOptimizer)
+    ):
+        raise TypeError(
+            f"Got {optimizer_class!r}. Pass a plain Keras optimizer class, as in "
+            "make_keras_optimizer_class(keras.optimizers.RMSprop)."
+        )
+    name = f"IndividualizedDPKeras{optimizer_class.__name__}"
+    body = {"__doc__": PrivateOptimizer.__doc__, "__module__": __name__}
+    made = type(name, (PrivateOptimizer, optimizer_class), body)
+    is_builtin = optimizer_class.__module__.startswith("keras.")
+    package = "tf_idp" if is_builtin else "tf_idp.custom"
+    return keras.saving.register_keras_serializable(package)(made)
+
+
+IndividualizedDPKerasSGD = make_keras_optimizer_class(keras.optimizers.SGD)
+IndividualizedDPKerasAdam = make_keras_optimizer_class(keras.optimizers.Adam)
+IndividualizedDPKerasAdamW = make_keras_optimizer_class(keras.optimizers.AdamW)
+IndividualizedDPKerasAdagrad = make_keras_optimizer_class(keras.optimizers.Adagrad)
+
+
+def _register_builtin_optimizers() -> None:
+    """So that a model saved with any of them loads in a new process."""
+    base, wrapper = keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer
+    for kind in vars(keras.optimizers).values():
+        if isinstance(kind, type) and issubclass(kind, base) and kind not in (base, wrapper):
+            make_keras_optimizer_class(kind)
+
+
+_register_builtin_optimizers()
+hook.install(PrivateOptimizer)
