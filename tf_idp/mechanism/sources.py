@@ -132,7 +132,9 @@ def _from_arrays(data: Any) -> Source:
     columns = tf.nest.flatten(arrays)
     lengths = [len(column) for column in columns]
     if len(set(lengths)) != 1:
-        raise ValueError(f"The arrays in data have the lengths {lengths}. Give each one row a record.")
+        raise ValueError(
+            f"The arrays in data have the lengths {lengths}. Give each one row a record."
+        )
     spec = tf.nest.map_structure(lambda a: tf.TensorSpec(a.shape[1:], _dtype_of(a)), arrays)
     return Source(lengths[0], spec, lambda indices: [column[indices] for column in columns])
 
@@ -144,7 +146,9 @@ def _as_arrays(value: Any, where: str) -> Any:
         return tuple(_as_arrays(item, f"{where}[{i}]") for i, item in enumerate(value))
     array = np.asarray(value)
     if array.ndim == 0:
-        raise TypeError(f"{where} is a {type(value).__name__}. Pass an array with one row a record.")
+        raise TypeError(
+            f"{where} is a {type(value).__name__}. Pass an array with one row a record."
+        )
     if array.dtype.kind in "biuf":
         return array
     if array.dtype.kind in "OUST" and all(isinstance(item, str | bytes) for item in array.flat):
@@ -240,7 +244,9 @@ def _random_access_spec(source: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(spec_of(item, None) for item in value)
         array = np.asarray(value)
-        fits = isinstance(declared, tf.TensorSpec) and declared.shape.is_compatible_with(array.shape)
+        fits = isinstance(declared, tf.TensorSpec) and declared.shape.is_compatible_with(
+            array.shape
+        )
         return tf.TensorSpec(declared.shape if fits else array.shape, _dtype_of(array))
 
     features = getattr(getattr(source, "dataset_info", None), "features", None)

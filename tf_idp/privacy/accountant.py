@@ -121,7 +121,9 @@ def epsilon_and_order(runs: Iterable[GaussianSteps], delta: float) -> tuple[floa
 
 def rdp_at(runs: Iterable[GaussianSteps], order: float) -> float:
     """The Rényi divergence of `runs` at one order, by `dp_accounting`."""
-    return sum(run.steps * _step_rdp(run.rate, run.noise_multiplier, order) for run in _costly(runs))
+    return sum(
+        run.steps * _step_rdp(run.rate, run.noise_multiplier, order) for run in _costly(runs)
+    )
 
 
 def _costly(runs: Iterable[GaussianSteps]) -> list[GaussianSteps]:

@@ -11,10 +11,13 @@ import tensorflow as tf
 from tf_idp.privacy import encoding
 from tf_idp.storage.versions import publish_next_version
 from tf_idp.training import checks, lineage
+from tf_idp.training.layers import all_layers
 from tf_idp.training.loop import private_optimizer
 
 
-def export(model: keras.Model, path: str | os.PathLike[str], *, input_signature: Any = None) -> Path:
+def export(
+    model: keras.Model, path: str | os.PathLike[str], *, input_signature: Any = None
+) -> Path:
     """Writes the next numbered SavedModel version under `path`, and returns its folder.
 
     The version holds the weights that inference needs, a `serving_default` signature, and
@@ -66,6 +69,10 @@ def _archive(model: keras.Model, specs: Any) -> keras.export.ExportArchive:
         return dict(zip(names, flat, strict=True))
 
     archive = keras.export.ExportArchive()
+    for layer in all_layers(model):
+        for value in vars(layer).values():
+            if isinstance(value, tf.saved_model.experimental.TrackableResource):  # Lookup tables.
+                archive.track(value)
     archive.add_endpoint("serve", serve, input_signature=[specs])
     archive.add_endpoint("serving_default", by_name, input_signature=[specs])
     return archive

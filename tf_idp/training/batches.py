@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 class PoissonBatches:
     """Training data from which `fit` draws each batch by Poisson sampling, at the plan's rates.
 
-    It is neither a `tf.data.Dataset` nor iterable, so batches cannot be cached, reordered or reused.
+    It is no `tf.data.Dataset` and not iterable, so batches cannot be cached, reordered or reused.
 
     Args:
         data: A tuple `(x, y[, sample_weight])` of arrays or pandas objects, in which `x` and `y`
@@ -128,7 +128,9 @@ class PoissonBatches:
         """Something for the slots of an empty batch to hold."""
         if self._source.size:
             return self._source.fetch(np.zeros(1, np.int64))
-        return [tf.zeros([1, *spec.shape], spec.dtype).numpy() for spec in self._source.column_specs]
+        return [
+            tf.zeros([1, *spec.shape], spec.dtype).numpy() for spec in self._source.column_specs
+        ]
 
 
 def _in_order(plan: Plan, values: Mapping[Any, float]) -> Any:

@@ -1,4 +1,4 @@
-"""Keeps callbacks from carrying the unprotected training logs into the model or, unasked, to disk."""
+"""Keeps callbacks from carrying the unprotected training logs into the model, or unseen to disk."""
 
 import re
 import warnings
@@ -17,7 +17,7 @@ _WARNED: weakref.WeakKeyDictionary[Account, set[str]] = weakref.WeakKeyDictionar
 def check_callbacks(
     callbacks: Sequence[keras.callbacks.Callback], public_keys: Collection[str], account: Account
 ) -> None:
-    """Refuses callbacks that steer by the training logs, and warns once of those that write them."""
+    """Refuses callbacks that steer by the training logs, and warns once of those that save them."""
 
     def is_sensitive(key: str) -> bool:
         return not key.startswith("val_") and key not in (*public_keys, "epoch", "batch")

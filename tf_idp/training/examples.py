@@ -17,8 +17,8 @@ from tf_idp.training.scope import RecordScope
 Example = tuple[Any, ...]
 
 PUBLIC_RANDOMNESS = (
-    "draws random numbers from a stream that others can replay ({ops}). Remove seed= from tf.random "
-    "calls and use no tf.random.Generator; Keras's random layers are fine as they are."
+    "draws random numbers from a stream that others can replay ({ops}). Remove seed= from "
+    "tf.random calls and use no tf.random.Generator; Keras's random layers are fine as they are."
 )
 
 
@@ -64,7 +64,9 @@ class ExampleMaker:
             examples = self._vectorized(tuple(columns), seeds)
         else:
             examples = tf.map_fn(
-                lambda each: self._one(*each), (tuple(columns), seeds), fn_output_signature=self.spec
+                lambda each: self._one(*each),
+                (tuple(columns), seeds),
+                fn_output_signature=self.spec,
             )
         if class_weight:
             return (*examples, _class_weights(examples[1], class_weight))

@@ -17,7 +17,7 @@ from tf_idp.training.loop import Loop
 
 _REFUSED = {
     "y": "Put the labels into the data: PoissonBatches((x, y), plan, membership).",
-    "sample_weight": "Put it into the data: PoissonBatches((x, y, sample_weight), plan, membership).",
+    "sample_weight": "Put it into the data: PoissonBatches((x, y, sample_weight), plan, ...).",
     "batch_size": "The plan sets it: pass it to tf_idp.calibrate, or use validation_batch_size.",
     "validation_split": (
         "It would evaluate on private records without protection. Pass public records as "
@@ -83,8 +83,8 @@ class _Pace(keras.callbacks.Callback):
         super().__init__()
         self._loop, self._epochs, self._stride = loop, epochs, stride
         self._total, self._parts = loop.account.plan.steps, math.ceil(loop.account.plan.epochs)
-        self._fixed = None if steps_per_epoch is None else arguments.count(
-            "steps_per_epoch", steps_per_epoch
+        self._fixed = (
+            None if steps_per_epoch is None else arguments.count("steps_per_epoch", steps_per_epoch)
         )
         self._end = 0
         self.longest_epoch = self._fixed or -(-self._total // self._parts)

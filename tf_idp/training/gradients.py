@@ -36,13 +36,15 @@ class PerRecord:
 
     def outcomes(self, examples: Example, seeds: tf.Tensor) -> Outcome:
         weights = self._weights()
-        return self._map(lambda *record: self._forward(*record, weights), examples, seeds)
+        return self._map(lambda one, seed: self._forward(one, seed, weights), examples, seeds)
 
     def gradients(
         self, examples: Example, seeds: tf.Tensor
     ) -> tuple[Outcome, list[RecordGradients]]:
         weights = self._weights()
-        outcome, gradients = self._map(lambda *record: self._one(*record, weights), examples, seeds)
+        outcome, gradients = self._map(
+            lambda one, seed: self._one(one, seed, weights), examples, seeds
+        )
         return outcome, [Explicit(each) for each in gradients]
 
     def _weights(self) -> list[tf.Tensor]:

@@ -31,7 +31,7 @@ def make_train_step(
     """Returns the private step, for a custom training loop.
 
     Each call draws the next batch, charges the ledger, updates the weights, and returns that
-    batch's logs, which are not private. After the plan's last step it raises `BudgetExhaustedError`.
+    batch's logs, which are not private. Once the plan is spent it raises `BudgetExhaustedError`.
 
     Args:
         model: A model compiled with one of this library's optimizers.
@@ -186,7 +186,9 @@ def private_optimizer(model: keras.Model) -> "PrivateOptimizer":
     return optimizer
 
 
-def _compiled_step(model: keras.Model, optimizer: "PrivateOptimizer", spec: Example) -> CompiledStep:
+def _compiled_step(
+    model: keras.Model, optimizer: "PrivateOptimizer", spec: Example
+) -> CompiledStep:
     kept = optimizer._workshop.compiled
     if kept is None or kept.key != CompiledStep.key_of(model, spec):
         kept = optimizer._workshop.compiled = CompiledStep(model, optimizer, spec)
@@ -221,7 +223,8 @@ def _refuse_other_training(model: keras.Model) -> None:
         if getattr(method, "__func__", method) is not getattr(keras.Model, name):
             raise PrivacyError(
                 f"{type(model).__name__} has its own {name}, which the private step cannot run. "
-                "Move its loss into compute_loss, or loop over tf_idp.make_train_step(model, batches)."
+                "Remove it, and move its loss into compute_loss. For a custom loop, use "
+                "tf_idp.make_train_step(model, batches)."
             )
     strategies = model.distribute_strategy, tf.distribute.get_strategy()
     if any(strategy.num_replicas_in_sync > 1 for strategy in strategies):

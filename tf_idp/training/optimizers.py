@@ -136,7 +136,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
 
     def load_own_variables(self, store: Any) -> None:
         keys = list(store.keys())
-        model = self._workshop.model and self._workshop.model()
+        model = self._workshop.model() if self._workshop.model else None
         if _LEDGER_KEY in keys:
             keys.remove(_LEDGER_KEY)
             self._account.restore(np.asarray(store[_LEDGER_KEY], np.uint8).tobytes())

@@ -25,7 +25,7 @@ class RecordScope(keras.StatelessScope):
         # Each read gets a seed of its own. Keras's generators, the global one included, keep their
         # public state, which never learns the secret and so is harmless to save.
         self._draws += 1
-        return tf.cast(self._seed + [self._draws, 0], variable.dtype)
+        return tf.cast(self._seed + tf.constant([self._draws, 0]), variable.dtype)
 
     def add_update(self, update: tuple[Any, Any]) -> None:
         if not _is_generator_state(update[0]):

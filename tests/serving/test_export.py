@@ -1,0 +1,70 @@
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import tf_idp
+from tests.helpers import open_plan, small_batches, small_data, small_model, small_plan
+from tests.training.test_fit import functional, subclassed
+from tf_idp import IndividualizedDPKerasSGD, PoissonBatches
+
+PLAN = small_plan()
+
+
+def served(folder, **inputs):
+    loaded = tf.saved_model.load(folder)
+    return loaded.signatures["serving_default"](**{k: tf.constant(v) for k, v in inputs.items()})
+
+
+def test_a_version_holds_the_weights_and_statement_and_nothing_else(tmp_path):
+    model = small_model(
+        PLAN, layers.Dropout(0.5), momentum=0.9, compile_options={"metrics": ["mae"]}
+    )
+    model.fit(small_batches(PLAN), verbose=0)
+    folder = tf_idp.export(model, tmp_path / "naïve model")
+    assert folder == tmp_path / "naïve model" / "1"
+
+    x = small_data(7)[0]
+    np.testing.assert_allclose(served(folder, inputs=x)["output_0"], model(x), rtol=1e-6)
+    stored = tf.train.list_variables(str(folder / "variables" / "variables"))
+    assert sorted(shape for name, shape in stored if "OBJECT_GRAPH" not in name) == [[1], [4, 1]]
+
+    extra = folder / "assets.extra"
+    assert (extra / "privacy_statement.txt").read_text("utf-8") == PLAN.statement()
+    statement = json.loads((extra / "privacy_statement.json").read_text())
+    assert statement["private"] is True
+    assert {row["name"]: row["epsilon"] for row in statement["groups"]} == PLAN.epsilons()
+    assert tf_idp.Plan.from_json(json.dumps(statement["plans"][0])) == PLAN
+
+
+def test_dict_and_string_inputs_are_served_by_name(tmp_path):
+    model, data, options = functional()
+    model.compile(IndividualizedDPKerasSGD(open_plan(10)), **options)
+    found = served(tf_idp.export(model, tmp_path), **data[0])
+    expected = model(tf.nest.map_structure(tf.constant, data[0]))
+    for name in "kind", "size":
+        np.testing.assert_allclose(found[name], expected[name], rtol=1e-5)
+
+
+def test_a_subclassed_model_is_served_as_it_was_trained(tmp_path):
+    (model, data, options), plan = subclassed(), open_plan(10)
+    model.compile(IndividualizedDPKerasSGD(plan), **options)
+    model.fit(PoissonBatches(data, plan), verbose=0)
+    a, b = data[0]
+    found = served(tf_idp.export(model, tmp_path), inputs_0=a, inputs_1=b)
+    np.testing.assert_allclose(found["output_0"], model([a, b]), rtol=1e-5)
+    signature = [[tf.TensorSpec([None, 4], name=name) for name in "ab"]]
+    found = served(tf_idp.export(model, tmp_path, input_signature=signature), a=a, b=b)
+    np.testing.assert_allclose(found["output_0"], model([a, b]), rtol=1e-5)
+
+
+def test_a_model_without_a_guarantee_is_refused(tmp_path):
+    model = small_model(PLAN, layers.Normalization())
+    with pytest.raises(tf_idp.PrivacyError, match="adapt"):
+        tf_idp.export(model, tmp_path)
+    model.compile("sgd", "mse")
+    with pytest.raises(tf_idp.PrivacyError, match="not compiled with a tf_idp optimizer"):
+        tf_idp.export(model, tmp_path)
+    assert not list(tmp_path.iterdir())

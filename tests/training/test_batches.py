@@ -1,0 +1,153 @@
+"""The kinds of data and of labels that `PoissonBatches` takes."""
+
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+import tf_idp
+from tests.helpers import open_plan, probe, updates
+from tf_idp import PoissonBatches
+
+X, Y = 9 * np.eye(6, dtype="float32"), np.array([0, 1, 1, 0, 1, 1])
+DATASET = tf.data.Dataset.from_tensor_slices((X, Y))
+
+
+def plan_for(first, second):
+    return open_plan({first: 2, second: 4}, clips={first: 1, second: 2})
+
+
+def assert_grouped(batches):
+    """Each record shows its group's clip norm in its own weight."""
+    np.testing.assert_allclose(updates(probe(batches.plan, 6), batches), [Y + 1], rtol=1e-6)
+
+
+class Records:
+    """A random-access source that notes what is read."""
+
+    def __init__(self, size):
+        self.size, self.read = size, []
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return {"x": X[index % 6], "y": Y[index % 6]}
+
+
+@pytest.mark.parametrize(
+    ("names", "membership"),
+    [
+        (("строго", "寛"), np.array(["строго", "寛"])[Y]),
+        (("é", "b"), [[unicodedata.normalize("NFD", "é"), b"b"][y] for y in Y]),
+        ((b"a", b"b"), np.array([b"a", b"b"])[Y]),
+        ((np.int64(0), 1), Y.astype(float)),
+        ((False, True), pd.Series(Y > 0)),
+        (("a", "b"), pd.Series(pd.Categorical.from_codes(Y, ["a", "b", "unused"]))),
+        (("ä", "b"), lambda x, y: tf.where(y < 1, "ä", "b")),
+        (("a", "b"), lambda x, y: "a" if y < 1 else "b"),
+        (("a", "b"), lambda x, y: {0: "a", 1: "b"}[y]),
+        ((0, 1), lambda x, y: y),
+    ],
+    ids=range(10),
+)
+def test_labels_work_as_users_have_them(names, membership):
+    assert_grouped(PoissonBatches((X, Y), plan_for(*names), membership))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (pd.DataFrame(X).astype({0: "Int64"}), pd.Series(Y)),
+        (X.tolist(), Y.tolist()),
+        (tf.constant(X), tf.constant(Y)),
+        DATASET.shuffle(6),
+        DATASET.batch(4).unbatch().filter(lambda x, y: True),
+        list(zip(X, Y, strict=True)),
+    ],
+    ids=["pandas", "lists", "tensors", "shuffled", "unbatched", "pairs"],
+)
+def test_kinds_of_data(data):
+    assert_grouped(PoissonBatches(data, plan_for(0, 1), lambda x, y: y))
+
+
+def test_a_transform_may_branch_and_even_out_shapes():
+    def transform(record):
+        x = tf.pad(record["x"], [[0, 6 - tf.size(record["x"])]])
+        if record["y"] > 5:
+            x = -x
+        return tf.ensure_shape(x, [6]), record["y"]
+
+    uneven = DATASET.enumerate().map(lambda i, pair: {"x": pair[0][: i + 1], "y": pair[1]})
+    assert_grouped(PoissonBatches(uneven, plan_for(0, 1), lambda r: r["y"], transform=transform))
+
+
+def test_a_step_reads_only_what_it_draws():
+    source, plan = Records(1_000_000), open_plan(1_000_000, rates=2e-5, steps=3, epochs=1)
+    batches = PoissonBatches(source, plan, transform=lambda record: (record["x"], record["y"]))
+    drawn = updates(probe(plan, 6), batches).sum() / 9
+    assert drawn <= len(source.read) <= drawn + 4
+
+
+def batch_generator():
+    signature = tf.TensorSpec([None, 6]), tf.TensorSpec([None], tf.int64)
+    pieces = [(X[:4], Y[:4]), (X[4:], Y[4:])]
+    return tf.data.Dataset.from_generator(lambda: iter(pieces), output_signature=signature)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (DATASET.batch(2), "batched"),
+        (DATASET.batch(1, drop_remainder=True).map(lambda x, y: (x, y)).prefetch(1), "batched"),
+        (batch_generator(), "batched"),
+        (DATASET.repeat(), "endless"),
+        (DATASET.repeat(2).shuffle(3), "repeats"),
+        (DATASET.repeat().take(6), "repeats"),
+        (DATASET.filter(lambda x, y: True).repeat(), "repeats"),
+    ],
+    ids=range(7),
+)
+def test_batched_and_repeated_data_are_refused(data, message):
+    with pytest.raises(tf_idp.PrivacyError, match=message):
+        PoissonBatches(data, open_plan(6))
+
+
+@pytest.mark.parametrize(
+    ("data", "membership", "message"),
+    [
+        ((X, Y), list("aabbbc"), "membership has 'c', but the plan's groups are 'a', 'b'"),
+        ((X, Y), lambda x, y: tf.constant("typo"), "membership has 'typo'"),
+        ((X, Y), pd.Series([*"aabbb", None]), "membership has nan"),
+        ((X, Y), list("ab"), "2 entries, but the data has 6"),
+        ((X, Y), None, "Pass membership="),
+        ((X, Y), "a", "one group name for each record"),
+        ((X, Y[:5]), list("aabbbb"), r"lengths \[6, 5\]"),
+        ((pd.DataFrame(X), Y), pd.Series(list("aabbbb"))[::-1], "different orders"),
+        ((pd.DataFrame({"a": Y, "b": list("uvwxyz")}), Y), list("aabbbb"), r"dict\(frame\)"),
+        (DATASET, list("aabbbb"), "may change its order"),
+        (Records(6), list("aabbbb"), "dict with the keys.*transform"),
+        (iter([]), None, "data is a list_iterator"),
+    ],
+    ids=range(12),
+)
+def test_bad_data_is_explained(data, membership, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        PoissonBatches(data, plan_for("a", "b"), membership)
+
+
+def test_wrong_sizes_warn_without_counts_and_change_no_public_number():
+    plan = open_plan({"a": 100, "b": 50}, clips=1, divisor=8)
+    with pytest.warns(tf_idp.PrivacyWarning, match="declared size for 'a', 'b'") as caught:
+        batches = PoissonBatches((X, Y), plan, ["a"] * 6)
+    assert not any(char.isdigit() for char in str(caught[0].message))
+    np.testing.assert_allclose(updates(probe(plan, 6), batches), [[1 / 8] * 6], rtol=1e-6)
+
+
+def test_messages_do_not_list_private_values():
+    with pytest.raises(ValueError, match="many values") as caught:
+        PoissonBatches((X, Y), plan_for("a", "b"), [f"patient {i}" for i in range(6)])
+    assert "patient" not in str(caught.value)

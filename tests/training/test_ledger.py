@@ -1,0 +1,168 @@
+"""What has been spent only grows, and is saved with the model."""
+
+import io
+import zipfile
+
+import h5py
+import keras
+import numpy as np
+import pytest
+
+import tf_idp
+from tests.helpers import ROOT, run_python, small_batches, small_data, small_model, small_plan
+from tf_idp import BudgetExhaustedError, Group, IndividualizedDPKerasSGD, Ledger
+
+PLAN = small_plan()
+HALF, WHOLE = PLAN.epsilons(4), PLAN.epsilons()
+
+
+def train(model, epochs=1, **options):
+    model.fit(small_batches(model.optimizer.plan), epochs=epochs, verbose=0, **options)
+    return model
+
+
+def test_a_step_is_charged_before_it_changes_the_weights(monkeypatch):
+    model, seen = small_model(PLAN), []
+    step = tf_idp.make_train_step(model, small_batches(PLAN))
+
+    def crash(*_):
+        seen.append(model.optimizer.privacy_spent())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(model.optimizer._workshop.compiled, "run", crash)
+    with pytest.raises(KeyboardInterrupt):
+        train(model)
+    with pytest.raises(KeyboardInterrupt):
+        step()
+    assert seen == [PLAN.epsilons(1), PLAN.epsilons(2)]
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
+def test_checkpoints_carry_the_ledger_and_never_lower_it(name, tmp_path):
+    model = train(small_model(PLAN, momentum=0.9))
+    (model.save if name == "m.keras" else model.save_weights)(tmp_path / name)
+    train(model).load_weights(tmp_path / name)
+    assert model.optimizer.privacy_spent() == WHOLE
+    with pytest.raises(BudgetExhaustedError):
+        train(model)
+
+    fresh = small_model(PLAN, momentum=0.9)
+    fresh.load_weights(tmp_path / name)
+    assert (fresh.optimizer.privacy_spent(), int(fresh.optimizer.iterations)) == (HALF, 4)
+    assert train(fresh).optimizer.privacy_spent() == WHOLE
+
+
+@pytest.mark.parametrize("imports", ["keras, tf_idp", "tf_idp, keras", "tf_idp, tensorflow, keras"])
+def test_a_saved_model_loads_in_a_new_process(imports, tmp_path):
+    model = small_model()
+    model.compile(tf_idp.make_keras_optimizer_class(keras.optimizers.Lion)(PLAN), "mse")
+    train(model).save(tmp_path / "m.keras")
+    code = f"import sys, {imports}; model = keras.models.load_model(sys.argv[1])\n"
+    code += "print(model.optimizer.privacy_spent())"
+    assert run_python(code, tmp_path / "m.keras").strip() == str(HALF)
+
+
+def test_the_stored_version_1_checkpoint_opens_and_goes_on():
+    model = keras.models.load_model(ROOT / "tests/data/checkpoint_v1.keras")
+    plan = model.optimizer.plan
+    assert model.optimizer.privacy_spent() == plan.epsilons(4)
+    assert train(model).optimizer.privacy_spent() == plan.epsilons()
+
+
+def test_compiling_again_keeps_what_was_spent():
+    model = train(small_model(PLAN))
+    model.compile("sgd", "mse")
+    model.compile(IndividualizedDPKerasSGD(small_plan(batch_size=8)), "mse")
+    assert model.optimizer.privacy_spent() == HALF
+    with pytest.raises(BudgetExhaustedError, match="gives no budget back"):
+        train(model)
+    model.compile(tf_idp.IndividualizedDPKerasAdam(PLAN), "mse")
+    assert train(model).optimizer.privacy_spent() == WHOLE
+
+
+def test_regrouping_or_wrapping_a_model_resets_nothing():
+    wrapper = keras.Sequential([keras.Input((4,)), *train(small_model(PLAN)).layers])
+    other = tf_idp.calibrate(
+        {"all": Group(epsilon=9, size=64)}, delta=1e-5, batch_size=8, steps=1, l2_norm_clip=1
+    )
+    wrapper.compile(IndividualizedDPKerasSGD(other), "mse")
+    assert wrapper.optimizer.privacy_spent() == HALF | {"all": 0}
+    with pytest.raises(tf_idp.PrivacyError, match="Regrouping"):
+        wrapper.fit(tf_idp.PoissonBatches(small_data(), other), verbose=0)
+
+
+def test_runs_that_share_a_ledger_add_up():
+    lifetime = {"strict": Group(epsilon=1.6, size=32), "relaxed": Group(epsilon=9, size=32)}
+    ledger = Ledger(groups=lifetime, delta=1e-5)
+    for _ in range(2):
+        model = train(small_model(PLAN, ledger=ledger), 2)
+    unbounded = {name: Group(epsilon=99, size=32) for name in lifetime}
+    assert ledger.epsilons() == pytest.approx(
+        tf_idp.Plan(unbounded, 1e-5, PLAN.phases * 2).epsilons()
+    )
+    assert "cover 2 runs" in model.optimizer.privacy_statement()
+    third = small_model(PLAN, ledger=ledger)
+    with pytest.raises(BudgetExhaustedError, match="'strict' would reach"):
+        train(third)
+    assert int(third.optimizer.iterations) == 0
+
+
+def test_interleaved_runs_cannot_overspend_together():
+    ledger = Ledger()
+    models = [small_model(PLAN, ledger=ledger) for _ in range(2)]
+    steps = [tf_idp.make_train_step(model, small_batches(PLAN)) for model in models]
+    with pytest.raises(BudgetExhaustedError):
+        for index in range(16):
+            steps[index % 2]()
+    assert 0 < ledger.epsilons()["strict"] <= 1
+
+
+def test_a_model_that_held_two_whole_runs_gets_no_statement(tmp_path):
+    train(small_model(PLAN), 2).save_weights(tmp_path / "other.weights.h5")
+    model = train(small_model(PLAN), 2)
+    model.load_weights(tmp_path / "other.weights.h5")
+    assert model.optimizer.privacy_spent()["strict"] > 1.3
+    with pytest.raises(tf_idp.PrivacyError, match="several runs"):
+        tf_idp.export(model, tmp_path / "out")
+
+
+def test_a_run_that_stopped_early_certifies_the_whole_plan():
+    assert train(small_model(PLAN)).optimizer.privacy_statement() == PLAN.statement()
+
+
+def test_backup_and_restore_finishes_the_plan(tmp_path):
+    def crash(epoch, _):
+        if epoch == 1:
+            raise KeyboardInterrupt
+
+    crashing = keras.callbacks.LambdaCallback(on_epoch_begin=crash)
+    with pytest.raises(KeyboardInterrupt):
+        train(
+            small_model(PLAN), 2, callbacks=[keras.callbacks.BackupAndRestore(tmp_path), crashing]
+        )
+    model = train(small_model(PLAN), 2, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)])
+    assert (model.optimizer.privacy_spent(), model.history.epoch) == (WHOLE, [1])
+    assert int(model.optimizer.iterations) == PLAN.steps
+
+
+def test_checkpoints_hold_no_training_metrics_or_members(tmp_path):
+    """Two runs on different data and groups may differ only in their weights and run id."""
+
+    def stored(name, membership, flip):
+        x, y = small_data()
+        model = small_model(PLAN, compile_options={"metrics": ["accuracy", "mae"]})
+        checkpoint = keras.callbacks.ModelCheckpoint(tmp_path / name, save_freq=3)
+        batches = tf_idp.PoissonBatches((x, y ^ flip), PLAN, membership)
+        history = model.fit(batches, callbacks=[checkpoint], verbose=0).history
+        assert history["loss"][0] > 0
+        with zipfile.ZipFile(tmp_path / name) as archive:
+            file = h5py.File(io.BytesIO(archive.read("model.weights.h5")))
+        keys = []
+        file.visit(keys.append)
+        arrays = {key: file[key][()] for key in keys if isinstance(file[key], h5py.Dataset)}
+        ledger = arrays.pop("optimizer/vars/tf_idp_ledger").tobytes().decode()
+        arrays["ledger"] = ledger.replace(model.optimizer._account.run.id, "")
+        return {key: value for key, value in arrays.items() if not key.startswith("layers/")}
+
+    first = stored("a.keras", ["strict", "relaxed"] * 32, 0)
+    np.testing.assert_equal(first, stored("b.keras", ["relaxed"] * 34 + ["strict"] * 30, 1))
