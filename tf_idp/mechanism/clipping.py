@@ -1,10 +1,13 @@
 """Clips each record's gradient over all weights together, and sums them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import tensorflow as tf
+
+# Zeroes the rows of records that are not finite. A factor of 0 would not do: 0 × NaN is NaN.
+Cleaner = Callable[[tf.Tensor], tf.Tensor]
 
 
 class RecordGradients(Protocol):
@@ -13,8 +16,8 @@ class RecordGradients(Protocol):
     def squared_norms(self) -> tf.Tensor:
         """An upper bound for each record; not finite if the record's gradient is not."""
 
-    def weighted_sum(self, factors: tf.Tensor) -> tf.Tensor:
-        """Σ factor × gradient. A record with factor 0 adds nothing, even if it is not finite."""
+    def weighted_sum(self, factors: tf.Tensor, clean: Cleaner) -> tf.Tensor:
+        """Σ factor × gradient, in at least float32."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,15 +27,29 @@ class Explicit:
     gradients: tf.Tensor
 
     def squared_norms(self) -> tf.Tensor:
-        return tf.reduce_sum(tf.square(self._rows()), axis=1)
+        return squared_rows(self._rows())
 
-    def weighted_sum(self, factors: tf.Tensor) -> tf.Tensor:
-        rows = selected(self._rows(), factors)
+    def weighted_sum(self, factors: tf.Tensor, clean: Cleaner) -> tf.Tensor:
+        rows = clean(self._rows())
         total = tf.matmul(tf.cast(factors, rows.dtype)[None], rows)
         return tf.reshape(total, self.gradients.shape[1:])
 
     def _rows(self) -> tf.Tensor:
-        return tf.reshape(widened(self.gradients), [tf.shape(self.gradients)[0], -1])
+        return tf.reshape(widened(self.gradients), [self.gradients.shape[0], -1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Restored:
+    """Gradients kept in another layout than their weight's. `restore` only rearranges numbers."""
+
+    inner: RecordGradients
+    restore: Callable[[tf.Tensor], tf.Tensor]
+
+    def squared_norms(self) -> tf.Tensor:
+        return self.inner.squared_norms()
+
+    def weighted_sum(self, factors: tf.Tensor, clean: Cleaner) -> tf.Tensor:
+        return self.restore(self.inner.weighted_sum(factors, clean))
 
 
 def clipped_sum(
@@ -46,7 +63,35 @@ def clipped_sum(
     finite = tf.math.is_finite(norms)
     shrink = tf.where(norms > clip_norms, clip_norms / norms, tf.ones_like(norms))
     factors = tf.where(finite & (clip_norms > 0), weights * shrink, tf.zeros_like(norms))
-    return [each.weighted_sum(factors) for each in gradients], finite
+
+    def sums(clean: Cleaner) -> list[tf.Tensor]:
+        return [each.weighted_sum(factors, clean) for each in gradients]
+
+    def zeroed(values: tf.Tensor) -> tf.Tensor:
+        return tf.where(by_record(finite, values), values, tf.zeros([], values.dtype))
+
+    # Cleaning copies every layer's activations, so it runs only when it is needed.
+    return tf.cond(tf.reduce_all(finite), lambda: sums(lambda v: v), lambda: sums(zeroed)), finite
+
+
+def squared_rows(values: tf.Tensor) -> tf.Tensor:
+    """The squared norms along the last axis."""
+    if on_gpu():  # There a product might be rounded to TensorFloat-32.
+        return tf.reduce_sum(tf.square(values), axis=-1)
+    return tf.einsum("...i,...i->...", values, values)
+
+
+def on_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def by_record(vector: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """`vector`, shaped to broadcast along the first axis of `values`."""
+    return tf.reshape(vector, [-1] + [1] * (values.shape.rank - 1))
+
+
+def scaled(values: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+    return values * by_record(tf.cast(factors, values.dtype), values)
 
 
 def widened(values: tf.Tensor) -> tf.Tensor:
@@ -56,9 +101,3 @@ def widened(values: tf.Tensor) -> tf.Tensor:
 
 def wide_dtype(dtype: tf.DType) -> tf.DType:
     return tf.float64 if dtype == tf.float64 else tf.float32
-
-
-def selected(values: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
-    """Zeroes the records whose factor is 0. Multiplying would not do: 0 × NaN is NaN."""
-    keep = tf.reshape(factors > 0, [-1] + [1] * (values.shape.rank - 1))
-    return tf.where(keep, values, tf.zeros([], values.dtype))

@@ -12,7 +12,7 @@ from tf_idp.privacy.budgets import listed
 from tf_idp.privacy.errors import PrivacyError
 from tf_idp.training.examples import PUBLIC_RANDOMNESS, Example, raw_writes
 from tf_idp.training.forward import Forward
-from tf_idp.training.layers import all_layers
+from tf_idp.training.layers import all_layers, is_builtin
 from tf_idp.training.scope import RecordScope
 
 _MIXING = ("MixUp", "CutMix", "Mosaic")
@@ -99,18 +99,14 @@ def _is_adapted(layer: keras.Layer) -> bool:
     if isinstance(layer, layers.StringLookup | layers.IntegerLookup | layers.TextVectorization):
         return layer.get_config()["vocabulary"] is None
     # A custom layer with adapt() cannot show where its state came from.
-    return hasattr(layer, "adapt") and not _is_builtin(layer)
-
-
-def _is_builtin(layer: keras.Layer) -> bool:
-    return type(layer).__module__.startswith("keras.")
+    return hasattr(layer, "adapt") and not is_builtin(layer)
 
 
 def _custom_layers(model: keras.Model) -> Iterator[str]:
     for layer in all_layers(model):
-        if not _is_builtin(layer) or isinstance(layer, keras.layers.Lambda):
+        if not is_builtin(layer):
             yield layer.name
-    if _is_builtin(model):
+    if is_builtin(model):
         yield f"the operations of {model.name}"
 
 

@@ -12,7 +12,11 @@ import tensorflow as tf
 from tf_idp.mechanism import randomness
 from tf_idp.mechanism.clipping import widened
 from tf_idp.training.examples import Example, unpack
+from tf_idp.training.gradients.routes import Unproven
 from tf_idp.training.scope import RecordScope
+
+# What Keras attaches to an output for the loss to find.
+_CARRIED = ("_keras_mask", "_keras_logits")
 
 
 class Outcome(NamedTuple):
@@ -48,26 +52,68 @@ class Forward:
 
         tf.function(trace, autograph=False).get_concrete_function(spec)
 
-    def __call__(self, example: Example, seed: tf.Tensor, weights: Sequence[tf.Tensor]) -> Outcome:
-        """One record's outcome, with `weights` standing for the trainable weights."""
+    def __call__(
+        self, example: Example, seed: tf.Tensor, stand_ins: Sequence[tuple[Any, tf.Tensor]]
+    ) -> Outcome:
+        """One record's outcome. `stand_ins` pairs variables with tensors to read in their place."""
         randomness.forget_global_seed()
-        x, y, sample_weight = unpack(_as_batch(example))
-        totals = [(each, tf.zeros(each.shape, each.dtype)) for each in self._additive_variables()]
-        values = [*zip(self.model.trainable_weights, weights, strict=True), *totals]
-        with RecordScope(seed, values) as scope, self._penalties_left_out():
-            predictions = self.predict(x)
+        example = _as_batch(example)
+        with self._scope(seed, stand_ins) as scope:
+            predictions = self.predict(example[0])
             self.written.update(each.path for each in scope.written.values())
-            loss = self._loss(x, y, predictions, sample_weight)
-        tracked = {
-            id(each): scope.get_current_value(each)
-            for each, _ in totals
-            if id(each) in scope.written
-        }
+            return self._outcome(scope, example, predictions)
+
+    def batch(
+        self, examples: Example, seed: tf.Tensor, stand_ins: Sequence[tuple[Any, tf.Tensor]]
+    ) -> tuple[Outcome, list[tf.Tensor]]:
+        """The model on a whole batch, then the loss on each record alone.
+
+        Also returns what the loss was given of the model's output. The caller must prove that
+        these tensors keep records apart.
+        """
+        randomness.forget_global_seed()
+        with self._scope(seed, stand_ins) as scope:
+            predictions = self.predict(examples[0])
+        if scope.losses:
+            raise Unproven("a layer adds a loss for the whole batch")
+        outputs = [
+            {"": each}
+            | {key: value for key in _CARRIED if (value := getattr(each, key, None)) is not None}
+            for each in tf.nest.flatten(predictions)
+        ]
+
+        @tf.autograph.experimental.do_not_convert
+        def one(record: tuple[Example, list[dict[str, tf.Tensor]], tf.Tensor]) -> Outcome:
+            randomness.forget_global_seed()
+            example, rows = _as_batch(record[:2])
+            for row in rows:
+                vars(row[""]).update({key: row[key] for key in _CARRIED if key in row})
+            own = tf.nest.pack_sequence_as(predictions, [row[""] for row in rows])
+            with self._scope(seed + tf.stack([0, record[2]]), stand_ins) as scope:
+                return self._outcome(scope, example, own)
+
+        numbers = tf.range(1, tf.nest.flatten(examples)[0].shape[0] + 1)
+        outcome = tf.vectorized_map(one, (examples, outputs, numbers), warn=False)
+        return outcome, tf.nest.flatten(outputs)
+
+    @contextlib.contextmanager
+    def _scope(
+        self, seed: tf.Tensor, stand_ins: Sequence[tuple[Any, tf.Tensor]]
+    ) -> Iterator[RecordScope]:
+        totals = [(each, tf.zeros(each.shape, each.dtype)) for each in self._additive_variables()]
+        with RecordScope(seed, [*stand_ins, *totals]) as scope, self._penalties_left_out():
+            yield scope
+
+    def _outcome(self, scope: RecordScope, example: Example, predictions: Any) -> Outcome:
+        x, y, sample_weight = unpack(example)
+        loss = self._loss(x, y, predictions, sample_weight)
+        additive = [each for each in self._additive_variables() if id(each) in scope.written]
+        tracked = {id(each): scope.get_current_value(each) for each in additive}
         self.written.update(v.path for key, v in scope.written.items() if key not in tracked)
         masks = [getattr(each, "_keras_mask", None) for each in tf.nest.flatten(predictions)]
         return Outcome(
             tf.reduce_mean(widened(loss)),
-            tf.nest.map_structure(lambda each: each, predictions),
+            predictions,
             {index: mask for index, mask in enumerate(masks) if mask is not None},
             tracked,
         )
@@ -110,9 +156,9 @@ class _Absent(keras.regularizers.Regularizer):
     def __init__(self, key: int, asked: set[int]) -> None:
         self._key, self._asked = key, asked
 
-    def __call__(self, weight: tf.Tensor) -> tf.Tensor:
+    def __call__(self, weight: tf.Tensor | None) -> tf.Tensor:
         self._asked.add(self._key)
-        return tf.zeros([], weight.dtype)
+        return tf.zeros([], keras.config.floatx())
 
 
 def _as_batch(example: Example) -> Example:

@@ -27,3 +27,15 @@ def _layers_in(value: Any) -> Iterator[keras.Layer]:
         for item in value:
             if not isinstance(item, str | bytes | int | float):
                 yield from _layers_in(item)
+
+
+def is_builtin(layer: keras.Layer) -> bool:
+    """Whether the layer runs none but Keras's own code."""
+
+    def from_keras(value: Any) -> bool:
+        return getattr(value, "__module__", "").startswith("keras.")
+
+    if isinstance(layer, keras.layers.Lambda) or not from_keras(type(layer)):
+        return False
+    activation = getattr(layer, "activation", None)
+    return activation is None or from_keras(activation)

@@ -1,7 +1,7 @@
 """Runs steps on the host: takes a batch, charges the ledger, then calls the compiled step."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -11,13 +11,10 @@ from tf_idp.mechanism import noise
 from tf_idp.mechanism.randomness import Purpose
 from tf_idp.privacy.budgets import display, strictest_first
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
-from tf_idp.training import checks, lineage
+from tf_idp.training import lineage
 from tf_idp.training.batches import Batch, PoissonBatches
-from tf_idp.training.examples import Example
-from tf_idp.training.forward import Forward
-from tf_idp.training.gradients import PerRecord
-from tf_idp.training.logs import TrainingLogs
-from tf_idp.training.step import PrivateStep, Settings, Slots
+from tf_idp.training.compiled import compiled_step
+from tf_idp.training.step import Settings, Slots
 
 if TYPE_CHECKING:
     from tf_idp.training.optimizers import PrivateOptimizer
@@ -47,48 +44,6 @@ def make_train_step(
     return train_step
 
 
-class CompiledStep:
-    """A checked model's step and logs, traced once for each padded size."""
-
-    def __init__(self, model: keras.Model, optimizer: "PrivateOptimizer", spec: Example) -> None:
-        findings = checks.layer_findings(model, optimizer._public_layers)
-        forward = Forward(model)
-        try:
-            forward.build(spec)
-            per_record = PerRecord(forward, spec, optimizer.loss_scale_factor or 1)
-        except Exception:
-            checks.refuse(findings)  # These are the likely cause, and come with a remedy.
-            raise
-        findings = checks.layer_findings(model, optimizer._public_layers)  # Building adds layers.
-        checks.refuse(findings + checks.traced_findings(forward, per_record.traced, spec))
-        if not model.trainable_weights:
-            raise ValueError("The model has no trainable weights. Unfreeze some of its layers.")
-        if not optimizer.built:
-            optimizer.build(model.trainable_weights)
-
-        self.key = self.key_of(model, spec)
-        self.logs = TrainingLogs(model)
-        self.physical_size = optimizer._physical_batch_size or per_record.default_physical_size
-        # Run eagerly, `tf.vectorized_map` would trace the model again at every step.
-        self.step = tf.function(
-            PrivateStep(forward, per_record, optimizer).__call__,
-            jit_compile=bool(model.jit_compile),
-            autograph=False,
-        )
-        self.run = self._run if model.run_eagerly else tf.function(self._run, autograph=False)
-
-    @staticmethod
-    def key_of(model: keras.Model, spec: Example) -> Any:
-        """What a trace depends on that can change without `compile`."""
-        trainable = [id(variable) for variable in model.trainable_weights]
-        return id(model), trainable, spec, model.jit_compile, model.run_eagerly
-
-    def _run(
-        self, state: Sequence[tf.Tensor], slots: Slots, settings: Settings, noise_seeds: tf.Tensor
-    ) -> Any:
-        return self.logs.update(state, slots, self.step(slots, settings, noise_seeds))
-
-
 class Loop:
     """Trains one model on one `PoissonBatches`, a step at a time."""
 
@@ -100,7 +55,7 @@ class Loop:
         self._class_weight = batches._maker.checked_class_weight(class_weight)
         self.account = optimizer._account
         spec = batches._maker.weighted_spec(self._class_weight)
-        self._compiled = _compiled_step(model, optimizer, spec)
+        self._compiled = compiled_step(model, optimizer, spec)
         lineage.enter(model, self.account)
         self.account.admit()
         lineage.mark_trained(model, self.account)
@@ -184,18 +139,6 @@ def private_optimizer(model: keras.Model) -> "PrivateOptimizer":
             "and load a saved one without compile=False."
         )
     return optimizer
-
-
-def _compiled_step(
-    model: keras.Model, optimizer: "PrivateOptimizer", spec: Example
-) -> CompiledStep:
-    kept = optimizer._workshop.compiled
-    if kept is None or kept.key != CompiledStep.key_of(model, spec):
-        kept = optimizer._workshop.compiled = CompiledStep(model, optimizer, spec)
-    else:
-        checks.refuse(checks.layer_findings(model, optimizer._public_layers))
-    optimizer._workshop.input_spec = spec[0]
-    return kept
 
 
 def _as_number(value: Any) -> Any:

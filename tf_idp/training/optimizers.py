@@ -19,7 +19,7 @@ from tf_idp.privacy.errors import PrivacyError
 from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.plan import Plan
 from tf_idp.training import hook, lineage
-from tf_idp.training.loop import CompiledStep
+from tf_idp.training.compiled import CompiledStep
 
 _LEDGER_KEY = "tf_idp_ledger"
 _GRADIENT_METHODS = ("auto", "vectorized")

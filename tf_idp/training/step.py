@@ -23,7 +23,7 @@ from tf_idp.mechanism.noise import add_noise
 from tf_idp.privacy.plan import Phase, Plan
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward, Outcome
-from tf_idp.training.gradients import PerRecord
+from tf_idp.training.gradients.paths import PerRecord
 
 if TYPE_CHECKING:
     from tf_idp.training.optimizers import PrivateOptimizer

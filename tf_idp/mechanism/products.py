@@ -1,0 +1,110 @@
+"""Per-record gradients held as a layer's inputs and output gradients, without writing them out.
+
+This is the book-keeping of Bu et al., "Differentially private optimization on large model at small
+cost" (2023). A record with T positions has the gradient Σ_t left_t ⊗ right_t, whose squared norm is
+Σ_st (left_s · left_t)(right_s · right_t).
+
+Claim: `gram_norms` never underestimates, however much the positions cancel.
+
+Argument: a dot product of length n is off by at most n u times the product of the two norms, u
+being the unit roundoff. With S = Σ_t |left_t| |right_t|, the double sum is thus off by at most
+(D + P + 2T + 8) u S², to first order, and twice that is added. The same term keeps factor × S
+below C / √u, so the rounding of the weighted sum, about u × factor × S, stays far below C as well.
+"""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from tf_idp.mechanism.clipping import (
+    Cleaner,
+    Explicit,
+    RecordGradients,
+    on_gpu,
+    scaled,
+    squared_rows,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outer:
+    """Gradients Σ_t left_t ⊗ right_t, from tensors of shape [records, T, D] and [records, T, P]."""
+
+    left: tf.Tensor
+    right: tf.Tensor
+
+    def squared_norms(self) -> tf.Tensor:
+        return gram_norms(self.left, self.right)
+
+    def weighted_sum(self, factors: tf.Tensor, clean: Cleaner) -> tf.Tensor:
+        narrow = 0 if self.left.shape[2] < self.right.shape[2] else 1
+        sides = [clean(self.left), clean(self.right)]
+        sides[narrow] = scaled(sides[narrow], factors)
+        left, right = (tf.reshape(side, [-1, side.shape[2]]) for side in sides)
+        return tf.matmul(left, right, transpose_a=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Gradients of a table, each record's as some rows. No record has two non-zero rows alike."""
+
+    ids: tf.Tensor
+    rows: tf.Tensor
+    table_size: int
+
+    def squared_norms(self) -> tf.Tensor:
+        return squared_rows(tf.reshape(self.rows, [self.rows.shape[0], -1]))
+
+    def weighted_sum(self, factors: tf.Tensor, clean: Cleaner) -> tf.Tensor:
+        rows = scaled(clean(self.rows), factors)
+        return tf.math.unsorted_segment_sum(rows, self.ids, self.table_size)
+
+
+def prefers_gram(positions: int, numbers: int) -> bool:
+    """Whether two T × T matrices are smaller than a gradient of so many numbers."""
+    return positions == 1 or 2 * positions**2 <= numbers
+
+
+def outer(left: tf.Tensor, right: tf.Tensor) -> RecordGradients:
+    """The cheaper representation of Σ_t left_t ⊗ right_t."""
+    if prefers_gram(left.shape[1], left.shape[2] * right.shape[2]):
+        return Outer(left, right)
+    return Explicit(tf.matmul(left, right, transpose_a=True))
+
+
+def looked_up(ids: tf.Tensor, rows: tf.Tensor, table_size: int) -> Rows:
+    """Gradients of a lookup of `ids` [records, T], with each record's repeated ids added up."""
+    records, positions = ids.shape
+    if positions == 1:
+        return Rows(ids, rows, table_size)
+    ordered = tf.sort(ids, axis=1)
+    places = tf.searchsorted(ordered, ids) + positions * tf.range(records)[:, None]
+    merged = tf.math.unsorted_segment_sum(rows, places, records * positions)
+    return Rows(ordered, tf.reshape(merged, rows.shape), table_size)
+
+
+def gram_norms(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    """An upper bound on each record's squared norm, in float64."""
+    positions, precision = left.shape[1], np.finfo(left.dtype.as_numpy_dtype)
+
+    def lengths(squares: tf.Tensor, width: int) -> tf.Tensor:
+        # A square that underflows may still meet a huge partner.
+        return tf.sqrt(tf.cast(squares, tf.float64) + width * float(precision.tiny / precision.eps))
+
+    def reach(left_squares: tf.Tensor, right_squares: tf.Tensor) -> tf.Tensor:
+        each = lengths(left_squares, left.shape[2]) * lengths(right_squares, right.shape[2])
+        return tf.square(tf.reduce_sum(each, axis=1))
+
+    if positions == 1:
+        return reach(squared_rows(left), squared_rows(right))
+    grams = [tf.matmul(side, side, transpose_b=True) for side in (left, right)]
+    estimate = tf.reduce_sum(tf.reduce_sum(grams[0] * grams[1], axis=2), axis=1)
+    slack = (left.shape[2] + right.shape[2] + 2 * positions + 8) * float(precision.eps)
+    if left.dtype == tf.float32 and _may_use_tensor_float_32():
+        slack += 2.0**-8  # Four factors, each cut to 10 bits.
+    return tf.abs(tf.cast(estimate, tf.float64)) + slack * reach(*map(tf.linalg.diag_part, grams))
+
+
+def _may_use_tensor_float_32() -> bool:
+    return on_gpu() and tf.config.experimental.tensor_float_32_execution_enabled()

@@ -1,0 +1,1 @@
+"""Per-record gradients: the way chosen for each weight, and the map over records."""

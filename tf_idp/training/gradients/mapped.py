@@ -1,0 +1,159 @@
+"""The general path: the model is traced for a batch of one record, and mapped over the records.
+
+No layer can thus carry anything from one record to another. A weight's route only changes what the
+map returns: its operation's inputs and output gradients, in place of the weight's gradient.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import tensorflow as tf
+
+from tf_idp.mechanism import randomness
+from tf_idp.mechanism.clipping import Explicit, RecordGradients, widened
+from tf_idp.training.examples import Example
+from tf_idp.training.forward import Forward, Outcome
+from tf_idp.training.gradients import rules
+from tf_idp.training.gradients.routes import Parts, Route, Unproven
+from tf_idp.training.gradients.tracing import Graph
+from tf_idp.training.layers import all_layers
+
+_SEED = tf.TensorSpec([2], tf.int32)
+
+
+class Mapped:
+    """Runs a model on each record of a physical batch alone.
+
+    Attributes:
+        routes: The fast weights' routes, by position among the trainable weights.
+        reasons: Why each of the others is differentiated record by record.
+        traced: The concrete function for one record, for the model checks to inspect.
+    """
+
+    def __init__(self, forward: Forward, spec: Example, *, loss_scale: float, fast: bool) -> None:
+        self._forward, self._loss_scale, self._spec = forward, loss_scale, spec
+        self._variables = list(forward.model.trainable_weights)
+        self.routes: dict[int, Route] = {}
+        self.reasons = dict.fromkeys(range(len(self._variables)), "gradient_method='vectorized'")
+        if fast:
+            tf.function(self._survey, autograph=False).get_concrete_function(spec, _SEED)
+        self.traced = tf.function(self._one, autograph=False).get_concrete_function(spec, _SEED)
+
+    def outcomes(self, examples: Example, seeds: tf.Tensor) -> Outcome:
+        return self._map(lambda one, seed: self._forward(one, seed, []), examples, seeds)
+
+    def gradients(
+        self, examples: Example, seeds: tf.Tensor
+    ) -> tuple[Outcome, list[RecordGradients]]:
+        outcome, parts = self._map(self._one, examples, seeds)
+        return outcome, [
+            self.routes[index].assemble(*each) if index in self.routes else Explicit(*each)
+            for index, each in enumerate(parts)
+        ]
+
+    def _survey(self, example: Example, seed: tf.Tensor) -> None:
+        """Finds the weights that can take the fast path."""
+        tape, _, loss, found = self._trace(example, seed, range(len(self._variables)))
+        self.reasons = {i: str(each) for i, each in found.items() if isinstance(each, Unproven)}
+        routes = {i: each for i, each in found.items() if isinstance(each, Route)}
+        read_directly = {id(each) for each in tape.watched_variables()}
+        slopes = tape.gradient(loss, [loss, {i: route.output for i, route in routes.items()}])[1]
+        for index, route in routes.items():
+            if id(self._variables[index].value) in read_directly:
+                self.reasons[index] = "it is also read as a TensorFlow variable"
+            elif any(each is None for each in tf.nest.flatten(slopes[index])):
+                self.reasons[index] = "its gradient is custom, or stopped"
+            else:
+                self.routes[index] = route
+
+    def _one(self, example: Example, seed: tf.Tensor) -> tuple[Outcome, list[Parts]]:
+        tape, outcome, loss, found = self._trace(example, seed, self.routes)
+        routes = {index: each for index, each in found.items() if isinstance(each, Route)}
+        if [r.description for r in routes.values()] != [
+            r.description for r in self.routes.values()
+        ]:
+            raise ValueError(
+                "The model computes something else each time it is traced. Keep Python randomness "
+                "and counters out of its call."
+            )
+        sources = [
+            routes[index].output if index in routes else variable.value
+            for index, variable in enumerate(self._variables)
+        ]
+        slopes = tape.gradient(loss, sources)
+        return outcome, [
+            self._parts(routes.get(index), source, slope)
+            for index, (source, slope) in enumerate(zip(sources, slopes, strict=True))
+        ]
+
+    def _parts(self, route: Route | None, source: Any, slope: Any) -> Parts:
+        def dense(of: Any, found: Any) -> tf.Tensor:
+            value = tf.zeros(of.shape, of.dtype) if found is None else tf.convert_to_tensor(found)
+            value = value if self._loss_scale == 1 else widened(value) / self._loss_scale
+            return tf.ensure_shape(value, of.shape) if value.shape != of.shape else value
+
+        slope = tf.nest.map_structure(dense, source, slope)
+        return route.parts(slope) if route else (slope,)
+
+    def _trace(
+        self, example: Example, seed: tf.Tensor, followed: Collection[int]
+    ) -> tuple[tf.GradientTape, Outcome, tf.Tensor, dict[int, Route | Unproven]]:
+        """The forward pass, in which a tensor of its own stands for each followed weight."""
+        weights = {index: tf.identity(self._variables[index].value) for index in followed}
+        stand_ins = [(self._variables[index], weight) for index, weight in weights.items()]
+        with tf.GradientTape() as tape, rules.watching(self._forward.model) as calls:
+            tape.watch(list(weights.values()))
+            outcome = self._forward(example, seed, stand_ins)
+            loss = outcome.loss * self._loss_scale
+        graph, found = Graph(loss), dict[int, Route | Unproven]()
+        for index, weight in weights.items():
+            variable = self._variables[index]
+            if id(variable) in calls:
+                with contextlib.suppress(Unproven):
+                    found[index] = calls[id(variable)].route(variable, weight, graph)
+                    continue
+            try:
+                found[index] = graph.route(weight)
+            except Unproven as reason:
+                found[index] = reason
+        return tape, outcome, loss, found
+
+    def _map(self, function: Callable[..., Any], examples: Example, seeds: tf.Tensor) -> Any:
+        if self.loop_reason is None:
+            return _vectorized(function, examples, seeds)
+        traced = tf.function(function, autograph=False).get_concrete_function(self._spec, _SEED)
+        signature = tf.nest.map_structure(
+            lambda each: tf.TensorSpec(each.shape, each.dtype), traced.structured_outputs
+        )
+        return tf.map_fn(
+            lambda record: traced(*record), (examples, seeds), fn_output_signature=signature
+        )
+
+    @functools.cached_property
+    def loop_reason(self) -> str | None:
+        """Why records are mapped by a loop; `None` with `tf.vectorized_map`."""
+        model, ops = self._forward.model, {node.op for node in randomness.nodes(self.traced)}
+        if any(
+            getattr(layer, "groups", 1) != 1 and hasattr(layer, "filters")
+            for layer in all_layers(model)
+        ):
+            return "vectorized grouped convolutions fail when they run"
+        if model.jit_compile and ops & {"While", "StatelessWhile"}:
+            return "XLA cannot compile a vectorized loop, as recurrent layers have"
+        batch = tf.nest.map_structure(
+            lambda each: tf.TensorSpec([2, *each.shape], each.dtype), (self._spec, _SEED)
+        )
+        try:
+            tf.function(
+                lambda *args: _vectorized(self._one, *args), autograph=False
+            ).get_concrete_function(*batch)
+        except Exception as error:  # One record's trace succeeded, so this is the map's fault.
+            return f"tf.vectorized_map fails on it ({type(error).__name__})"
+        return None
+
+
+def _vectorized(function: Callable[..., Any], examples: Example, seeds: tf.Tensor) -> Any:
+    one = tf.autograph.experimental.do_not_convert(lambda record: function(*record))
+    return tf.vectorized_map(one, (examples, seeds), warn=False)

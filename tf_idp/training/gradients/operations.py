@@ -1,0 +1,195 @@
+"""The route for each operation that is linear in a weight."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tf_idp.mechanism import convolutions, products
+from tf_idp.mechanism.clipping import Explicit, widened
+from tf_idp.training.gradients.routes import (
+    Parts,
+    Route,
+    Unproven,
+    as_matrix,
+    described,
+    outer_route,
+    reshaper,
+    transposed,
+)
+
+PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
+# For each: which input is the filter, and which holds the data.
+_CONVOLUTIONS = {
+    "Conv2D": (1, 0),
+    "Conv3D": (1, 0),
+    "DepthwiseConv2dNative": (1, 0),
+    "Conv2DBackpropInput": (1, 2),
+    "Conv3DBackpropInputV2": (1, 2),
+}
+_ELEMENTWISE = ("BiasAdd", "AddV2", "Sub", "Mul", "FusedBatchNormV3", "BroadcastTo")
+
+Labels = list[str]
+
+
+def route_through(op: tf.Operation, index: int, records: int | None) -> Route:
+    """The route of the weight that is input number `index` of `op`.
+
+    `records` is the size of a batched graph's batch, and `None` in one record's graph. The parts
+    of a batched graph have the records' own parts end to end along their first axis.
+    """
+    if records and op.type in ("BiasAdd", "AddV2", "Mul"):
+        return _elementwise(op, index, records)
+    if op.type in _ELEMENTWISE:
+        raise Unproven("it acts element by element, so its gradients are small")
+    is_filter = op.type in _CONVOLUTIONS and index == _CONVOLUTIONS[op.type][0]
+    if not (op.type in PRODUCTS or is_filter or (op.type == "GatherV2" and index == 0)):
+        raise Unproven(f"it is read by {op.type}, which has no rule")
+    if not all(each.shape.is_fully_defined() for each in (*op.inputs, op.outputs[0])):
+        raise Unproven("its layer's shapes are not fixed")
+    if op.type in PRODUCTS:
+        return _product(op, index, records or 1)
+    route = _convolution(op, records or 1) if is_filter else _lookup(op)
+    return route.restored(reshaper(op.inputs[index].shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Contraction:
+    """A product of data and a weight, with the weight seen as a D × P matrix."""
+
+    op: tf.Operation
+    index: int
+    data: Labels
+    weight: Labels
+    result: Labels
+
+    @classmethod
+    def of(cls, op: tf.Operation, index: int) -> "Contraction":
+        *operands, result = einsum_labels(op) if op.type == "Einsum" else _matmul_labels(op)
+        if len(operands) != 2:
+            raise Unproven("its einsum has one operand")
+        sides = operands[1 - index], operands[index], result
+        labels = [label for side in sides for label in side]
+        repeats = any(len(set(side)) < len(side) for side in sides)
+        if repeats or any(labels.count(label) != 2 for label in labels):
+            raise Unproven("its product is no plain matrix product")
+        return cls(op, index, *sides)
+
+    @property
+    def order(self) -> list[int]:
+        """The weight's axes: those summed over, then those of the result."""
+        return sorted(range(len(self.weight)), key=lambda axis: self.weight[axis] in self.result)
+
+    @property
+    def positions(self) -> int:
+        sizes = zip(self.result, self.op.outputs[0].shape, strict=True)
+        return math.prod(size for label, size in sizes if label in self.data)
+
+    def parts(self, slope: tf.Tensor) -> Parts:
+        def matrix(values: tf.Tensor, labels: Labels) -> tf.Tensor:
+            rows = [labels.index(label) for label in self.data if label in self.result]
+            return as_matrix(values, rows, [labels.index(w) for w in self.weight if w in labels])
+
+        return matrix(self.op.inputs[1 - self.index], self.data), matrix(slope, self.result)
+
+
+def _elementwise(op: tf.Operation, index: int, records: int) -> Route:
+    shape, output = op.inputs[index].shape, op.outputs[0]
+    padded = [1] * (output.shape.rank - shape.rank) + shape.as_list()
+    if padded[0] != 1 or (op.type == "BiasAdd" and op.get_attr("data_format") != b"NHWC"):
+        raise Unproven("it is not broadcast over the records from the right")
+
+    def parts(slope: tf.Tensor) -> Parts:
+        terms = widened(slope)
+        terms = terms * widened(op.inputs[1 - index]) if op.type == "Mul" else terms
+        terms = tf.reshape(terms, [records, -1, *output.shape[1:]])
+        return (tf.reduce_sum(terms, [1 + axis for axis, size in enumerate(padded) if size == 1]),)
+
+    route = Route("element by element", output, parts, Explicit, shape.num_elements())
+    return route.restored(reshaper(shape))
+
+
+def _product(op: tf.Operation, index: int, records: int) -> Route:
+    product, shape = Contraction.of(op, index), op.inputs[index].shape
+    order = product.order
+    back = [order.index(axis) for axis in range(len(order))]
+    route = outer_route(
+        "matrix product",
+        op.outputs[0],
+        product.parts,
+        product.positions // records,
+        math.prod(shape),
+    )
+    return route.restored(
+        lambda total: transposed(tf.reshape(total, [shape[a] for a in order]), back)
+    )
+
+
+def _matmul_labels(op: tf.Operation) -> Sequence[Labels]:
+    flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+    sides = zip(op.inputs, (["i", "j"], ["j", "k"]), flags, strict=True)
+    operands = [
+        _leading(each.shape.rank - 2) + (pair[::-1] if op.get_attr(flag) else pair)
+        for each, pair, flag in sides
+    ]
+    return *operands, [*_leading(op.outputs[0].shape.rank - 2), "i", "k"]
+
+
+def einsum_labels(op: tf.Operation) -> Sequence[Labels]:
+    def labels(text: str, tensor: tf.Tensor) -> Labels:
+        before, _, after = text.partition("...")
+        return [*before, *_leading(tensor.shape.rank - len(before) - len(after)), *after]
+
+    texts = op.get_attr("equation").decode().replace("->", ",").split(",")
+    return [labels(*each) for each in zip(texts, (*op.inputs, op.outputs[0]), strict=True)]
+
+
+def _leading(count: int) -> Labels:
+    """Labels for broadcast axes, which line up from the right."""
+    return [str(axis) for axis in range(count, 0, -1)]
+
+
+def _convolution(op: tf.Operation, records: int) -> Route:
+    kernel, data = (op.inputs[index] for index in _CONVOLUTIONS[op.type])
+    padding, layout = op.get_attr("padding").decode(), op.get_attr("data_format").decode()
+    last = [layout.index(axis) for axis in layout.replace("C", "") + "C"]
+    strides, dilations = (
+        tuple(op.get_attr(name)[axis] for axis in last[1:-1]) for name in ("strides", "dilations")
+    )
+    window = convolutions.Window(tuple(kernel.shape[:-2]), strides, dilations, padding)
+    # A transposed convolution's filter gradient is a plain one's, with the two sides swapped.
+    way = -1 if "Backprop" in op.type else 1
+    shapes = [[each.shape[axis] for axis in last] for each in (data, op.outputs[0])][::way]
+    if padding == "EXPLICIT" or shapes[0][-1] != kernel.shape[-2]:
+        raise Unproven("its convolution is grouped or padded explicitly")
+    is_depthwise = op.type.startswith("Depthwise")
+    stacked = convolutions.convolved_depthwise if is_depthwise else convolutions.convolved
+    gram = not is_depthwise and convolutions.uses_gram(
+        window, *([s[0] // records, *s[1:]] for s in shapes)
+    )
+    return Route(
+        described("convolution", gram),
+        op.outputs[0],
+        lambda slope: (transposed(data, last), transposed(slope, last))[::way],
+        lambda images, slopes: stacked(window, widened(images), widened(slopes)),
+        0 if gram else math.prod(kernel.shape),
+    )
+
+
+def lookup_parts(op: tf.Operation, slope: tf.Tensor) -> Parts:
+    """The ids [T] of a lookup, and the gradients [T, width] of their rows."""
+    ids = op.inputs[1]
+    return tf.reshape(ids, [-1]), tf.reshape(slope, [ids.shape.num_elements(), -1])
+
+
+def _lookup(op: tf.Operation) -> Route:
+    if op.get_attr("batch_dims") or tf.get_static_value(op.inputs[2]) != 0:
+        raise Unproven("it is gathered along another axis than its first")
+    size = op.inputs[0].shape[0]
+    return Route(
+        "lookup, by the rows that were read",
+        op.outputs[0],
+        lambda slope: lookup_parts(op, slope),
+        lambda ids, rows: products.looked_up(ids, widened(rows), size),
+    )

@@ -1,0 +1,54 @@
+"""Chooses how a model's per-record gradients are computed."""
+
+import dataclasses
+
+from tf_idp.training.examples import Example
+from tf_idp.training.forward import Forward
+from tf_idp.training.gradients.batched import Batched
+from tf_idp.training.gradients.mapped import Mapped
+from tf_idp.training.gradients.routes import Unproven
+
+# Without `physical_batch_size`, a physical batch's written-out gradients hold at most this many.
+_MOST_NUMBERS = 2**28
+
+PerRecord = Batched | Mapped
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A model's path, and what users are told of it.
+
+    Attributes:
+        weights: For each trainable weight, whether it takes the fast path, and how or why not.
+    """
+
+    per_record: PerRecord
+    description: str
+    weights: list[tuple[bool, str]]
+    physical_size: int
+
+
+def choose(
+    forward: Forward, mapped: Mapped, spec: Example, *, loss_scale: float, fast: bool
+) -> Choice:
+    per_record: PerRecord = mapped
+    if not fast:
+        why = "gradient_method is 'vectorized'"
+    else:
+        try:
+            per_record, why = Batched(forward, spec, loss_scale), ""
+        except Unproven as reason:
+            why = str(reason)
+    if per_record is not mapped:
+        description = "one batched pass, proven to keep records apart"
+    elif mapped.loop_reason:
+        description = f"a loop over records, because {mapped.loop_reason}"
+    else:
+        description = f"tf.vectorized_map, because {why}"
+
+    weights, numbers = [], 0
+    for index, variable in enumerate(forward.model.trainable_weights):
+        route = per_record.routes.get(index)
+        weights.append((True, route.description) if route else (False, mapped.reasons[index]))
+        numbers += route.numbers if route else variable.shape.num_elements()
+    return Choice(per_record, description, weights, max(1, _MOST_NUMBERS // max(1, numbers)))

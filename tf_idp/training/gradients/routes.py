@@ -1,0 +1,75 @@
+"""The ways from one record's backward pass to a weight's per-record gradients."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from tf_idp.mechanism import products
+from tf_idp.mechanism.clipping import RecordGradients, Restored, widened
+
+Parts = tuple[tf.Tensor, ...]
+Restore = Callable[[tf.Tensor], tf.Tensor]
+
+
+class Unproven(Exception):  # Its text is the reason, for `check_model`.
+    """The fast path cannot be shown to give this weight's gradient."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """How to get one weight's gradients without differentiating with respect to it.
+
+    Attributes:
+        description: For users.
+        output: The tensor, or nest of tensors, in one record's graph whose gradient is needed.
+        parts: Makes, from that gradient, what is kept of the record.
+        assemble: Makes the gradients from all records' parts. It runs outside the record's graph.
+        numbers: The size of one record's gradient, if that is written out, else 0.
+    """
+
+    description: str
+    output: tf.Tensor
+    parts: Callable[[tf.Tensor], Parts]
+    assemble: Callable[..., RecordGradients]
+    numbers: int = 0
+
+    def restored(self, restore: Restore) -> "Route":
+        """The route of a weight whose numbers `restore` picks, in another order, from this one's."""
+        assemble = self.assemble
+        return dataclasses.replace(
+            self, assemble=lambda *parts: Restored(assemble(*parts), restore)
+        )
+
+
+def reshaper(shape: Sequence[int]) -> Restore:
+    return lambda total: tf.reshape(total, shape)
+
+
+def outer_route(
+    kind: str, output: tf.Tensor, parts: Callable[[tf.Tensor], Parts], positions: int, numbers: int
+) -> Route:
+    """A route whose parts are [T, D] and [T, P]."""
+    gram = products.prefers_gram(positions, numbers)
+    return Route(
+        described(kind, gram),
+        output,
+        parts,
+        lambda left, right: products.outer(widened(left), widened(right)),
+        0 if gram else numbers,
+    )
+
+
+def described(kind: str, gram: bool) -> str:
+    return f"{kind}, by {'Gram norms' if gram else 'explicit gradients'}"
+
+
+def as_matrix(values: tf.Tensor, rows: Sequence[int], columns: Sequence[int]) -> tf.Tensor:
+    """`values` with the axes `rows` merged into its first, and `columns` into its second."""
+    shape = [math.prod(values.shape[axis] for axis in side) for side in (rows, columns)]
+    return tf.reshape(transposed(values, [*rows, *columns]), shape)
+
+
+def transposed(values: tf.Tensor, order: Sequence[int]) -> tf.Tensor:
+    return values if list(order) == sorted(order) else tf.transpose(values, order)

@@ -1,0 +1,100 @@
+"""Users' own rules for the gradients of their layers."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_idp.mechanism import products
+from tf_idp.mechanism.clipping import widened
+from tf_idp.training.gradients.routes import Parts, Route, Unproven, reshaper
+from tf_idp.training.gradients.tracing import Graph
+from tf_idp.training.layers import all_layers
+
+Rule = Callable[[Any, Any, Any], Mapping[str, tuple[tf.Tensor, tf.Tensor]]]
+_RULES: dict[type, Rule] = {}
+
+
+def register_gradient_rule(layer_class: type, rule: Rule) -> None:
+    """Gives the fast path to a layer whose weights would otherwise fall back.
+
+    A rule sees one record at a time and its result is clipped, so a wrong rule can spoil training
+    but not privacy. `check_model` compares it with a loop over records.
+
+    Args:
+        layer_class: The layer's exact class. Subclasses do not inherit the rule.
+        rule: Takes the layer, the first argument of its `call` and the gradient of its output, for
+            a batch of one record. Returns, by weight name, matrices `(left, right)` of shapes
+            [T, D] and [T, P] such that `transpose(left) @ right`, reshaped, is that weight's
+            gradient. Weights that it leaves out are handled as usual.
+    """
+    if not (isinstance(layer_class, type) and issubclass(layer_class, keras.Layer)):
+        raise TypeError(f"layer_class is {layer_class!r}. Pass a subclass of keras.Layer.")
+    if not callable(rule):
+        raise TypeError(f"rule is {rule!r}. Pass a function of (layer, inputs, output_gradient).")
+    _RULES[layer_class] = rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One call of a layer that has a rule."""
+
+    layer: keras.Layer
+    inputs: Any
+    output: Any
+    operations: frozenset[tf.Operation]
+
+    def route(self, variable: Any, weight: tf.Tensor, graph: Graph) -> Route:
+        if not all(op in self.operations for op, _ in graph.uses(weight)):
+            raise Unproven("it is read outside its layer's one call")
+        if variable.name not in self._apply(tf.nest.map_structure(tf.zeros_like, self.output)):
+            raise Unproven("its layer's rule leaves it out")
+
+        def parts(slope: Any) -> Parts:
+            left, right = map(widened, self._apply(slope)[variable.name])
+            fits = left.shape.rank == right.shape.rank == 2 and left.shape[0] == right.shape[0]
+            if not fits or left.shape[1] * right.shape[1] != variable.shape.num_elements():
+                raise ValueError(
+                    f"The gradient rule for {variable.path} returned shapes {left.shape} and "
+                    f"{right.shape}. Return [T, D] and [T, P], with D × P the weight's size."
+                )
+            return left, right
+
+        route = Route("registered rule", self.output, parts, products.outer)
+        return route.restored(reshaper(variable.shape))
+
+    def _apply(self, slope: Any) -> Mapping[str, tuple[tf.Tensor, tf.Tensor]]:
+        return _RULES[type(self.layer)](self.layer, self.inputs, slope)
+
+
+@contextlib.contextmanager
+def watching(model: keras.Model) -> Iterator[dict[int, Call]]:
+    """Notes the calls of layers that have a rule, by the `id`s of their weights."""
+    calls: dict[int, Call] = {}
+
+    def watched(layer: keras.Layer, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            graph = tf.compat.v1.get_default_graph()
+            before = len(graph.get_operations())
+            output = original(*args, **kwargs)
+            if args and graph is outermost and not layer.losses:
+                made = Call(layer, args[0], output, frozenset(graph.get_operations()[before:]))
+                calls.update((id(variable), made) for variable in layer.trainable_weights)
+            return output
+
+        return call
+
+    outermost = tf.compat.v1.get_default_graph()
+    originals = [(each, each.call) for each in all_layers(model) if type(each) in _RULES]
+    try:
+        for layer, original in originals:
+            layer.call = watched(layer, original)
+        yield calls
+    finally:
+        for layer, original in originals:
+            layer.call = original
