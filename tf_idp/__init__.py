@@ -15,7 +15,7 @@ from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.plan import Phase, Plan
 
 if TYPE_CHECKING:
-    from tf_idp.mechanism.importance import BetaTail
+    from tf_idp.mechanism.importance import BetaTail, CustomTail
     from tf_idp.serving.export import export
     from tf_idp.training.batches import PoissonBatches
     from tf_idp.training.loop import make_train_step
@@ -32,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BetaTail",
     "BudgetExhaustedError",
+    "CustomTail",
     "Group",
     "IndividualizedDPKerasAdagrad",
     "IndividualizedDPKerasAdam",
@@ -52,6 +53,7 @@ __all__ = [
 
 _LAZY = {
     "BetaTail": "mechanism.importance",
+    "CustomTail": "mechanism.importance",
     "IndividualizedDPKerasAdagrad": "training.optimizers",
     "IndividualizedDPKerasAdam": "training.optimizers",
     "IndividualizedDPKerasAdamW": "training.optimizers",

@@ -11,7 +11,7 @@ from tf_idp.mechanism.clipping import Cleaner, Explicit, RecordGradients, Restor
 from tf_idp.mechanism.products import gram_norms, prefers_gram
 
 # Patches are many times larger than their image, so they are made for a few records at a time.
-_PATCH_NUMBERS_ON_CPU, _PATCH_NUMBERS_ON_GPU = 2**20, 2**27
+_PATCH_NUMBERS_ON_CPU, _PATCH_NUMBERS_ON_GPU = 2**21, 2**27
 # With few channels a gather copies single numbers, and an identity filter is faster.
 _MOST_COPIED_BY_FILTER = 64
 

@@ -19,11 +19,11 @@ float64, because weights are differences of large integrals.
 
 import tensorflow as tf
 
-from tf_idp.mechanism.importance import BetaTail
+from tf_idp.mechanism.importance import Importance
 
 
 def ino_weights(
-    losses: tf.Tensor, lengths: tf.Tensor, tail_length: tf.Tensor, importance: BetaTail
+    losses: tf.Tensor, lengths: tf.Tensor, tail_length: tf.Tensor, importance: Importance
 ) -> tf.Tensor:
     """Each record's weight, in float64. Absent records, of length 0, may have any loss."""
     losses = tf.where(lengths > 0, losses, tf.zeros_like(losses))

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from tf_idp.privacy import arguments, published
+from tf_idp.privacy.balanced import DEFAULT_BALANCE, balanced
 from tf_idp.privacy.budgets import Group, Name, checked_groups, is_protected, listed
 from tf_idp.privacy.errors import PrivacyWarning
 from tf_idp.privacy.plan import Phase, Plan, checked_accountant
 from tf_idp.privacy.solving import Target
 
-_METHODS = ("uniform", "sample", "scale", "combined")
+_METHODS = ("balanced", "uniform", "sample", "scale", "combined")
 
 # Taken literally, an infinite budget would drive the other groups' clip norms to zero.
 _STAND_IN_EPSILON = 10.0
@@ -26,8 +27,9 @@ def calibrate(
     l2_norm_clip: float,
     epochs: float | None = None,
     steps: int | None = None,
-    method: str = "scale",
+    method: str = "balanced",
     accountant: str = "rdp",
+    balance: float | None = None,
     sample_share: float | None = None,
 ) -> Plan:
     """Finds sampling rates, clip norms and noise that keep every group within its budget.
@@ -40,8 +42,10 @@ def calibrate(
         l2_norm_clip: The clip norm around which the groups' own are set.
         epochs: Passes over the data. Give this or `steps`.
         steps: The number of steps.
-        method: `"uniform"`, `"sample"`, `"scale"` or `"combined"`.
+        method: `"balanced"`, `"uniform"`, `"sample"`, `"scale"` or `"combined"`.
         accountant: `"rdp"`.
+        balance: For `"balanced"`: from 0 (best overall) to 1 (protect the worst-off group). The
+            default is 0.5.
         sample_share: For `"combined"`: from 0 (Scale) to 1 (Sample). The default is 0.5.
 
     Raises:
@@ -53,6 +57,8 @@ def calibrate(
         raise ValueError(f"method is {method!r}. Pass one of {listed(_METHODS)}.")
     if sample_share is not None and method != "combined":
         raise ValueError(f"sample_share has no effect on {method!r}. Pass method='combined'.")
+    if balance is not None and method != "balanced":
+        raise ValueError(f"balance has no effect on {method!r}. Pass method='balanced'.")
     sizes = np.array([group.size for group in groups.values()], np.float64)
     batch_size = arguments.positive("batch_size", batch_size)
     request = published.Request(
@@ -63,7 +69,8 @@ def calibrate(
         steps=arguments.steps_of_run(epochs, steps, int(sizes.sum()), batch_size),
         clip=arguments.positive("l2_norm_clip", l2_norm_clip),
     )
-    plan = Plan(groups, delta, _phases(request, method, sample_share), accountant, epochs=epochs)
+    phases = _phases(request, method, balance, sample_share)
+    plan = Plan(groups, delta, phases, accountant, epochs=epochs)
     if method == "sample":
         _warn_of_unseen_groups(plan, request.rate)
     return plan
@@ -78,7 +85,13 @@ def _targets(groups: Mapping[Name, Group], delta: float) -> tuple[Target, ...]:
     )
 
 
-def _phases(request: published.Request, method: str, sample_share: float | None) -> list[Phase]:
+def _phases(
+    request: published.Request, method: str, balance: float | None, sample_share: float | None
+) -> list[Phase]:
+    if method == "balanced":
+        return balanced(
+            request, DEFAULT_BALANCE if balance is None else arguments.share("balance", balance)
+        )
     if method == "combined":
         share = 0.5 if sample_share is None else arguments.share("sample_share", sample_share)
         return [published.combined(request, share)]

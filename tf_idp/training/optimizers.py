@@ -1,16 +1,15 @@
 """Keras optimizers that accept gradients only from the private step."""
 
-import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import keras
 import numpy as np
 
-from tf_idp.mechanism.importance import BetaTail
+from tf_idp.mechanism import importance as tails
 from tf_idp.mechanism.randomness import Entropy
 from tf_idp.privacy import arguments
 from tf_idp.privacy.account import Account
@@ -23,7 +22,7 @@ from tf_idp.training.compiled import CompiledStep
 
 _LEDGER_KEY = "tf_idp_ledger"
 _GRADIENT_METHODS = ("auto", "vectorized")
-_DEFAULT_IMPORTANCE = BetaTail()
+_DEFAULT_IMPORTANCE = tails.BetaTail()
 _TF_PRIVACY_ARGUMENTS = ("l2_norm_clip", "noise_multiplier", "num_microbatches")
 
 
@@ -44,7 +43,8 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
 
     Args:
         plan: From `tf_idp.calibrate`. `fit` takes only `PoissonBatches` of this plan.
-        importance: INO's importance function. `None` turns INO off, which gives IDP-SGD.
+        importance: INO's importance function: a `BetaTail`, a `CustomTail` or a function for
+            one. `None` turns INO off, which gives IDP-SGD.
         physical_batch_size: The most records processed at once. It bounds memory and does not
             change the result. By default it follows from the model's size.
         gradient_method: `"auto"`, or `"vectorized"` to force `tf.vectorized_map`.
@@ -58,7 +58,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         self,
         plan: Plan | None = None,
         *positional: Any,
-        importance: BetaTail | None = _DEFAULT_IMPORTANCE,
+        importance: tails.Importance | Callable[[float], float] | None = _DEFAULT_IMPORTANCE,
         physical_batch_size: int | None = None,
         gradient_method: str = "auto",
         ledger: Ledger | None = None,
@@ -68,7 +68,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
     ) -> None:
         _require_tensorflow()
         plan = _checked_plan(type(self).__name__, plan, positional, keras_arguments)
-        _check_importance(importance, plan)
+        tail = _checked_importance(importance, plan)
         if gradient_method not in _GRADIENT_METHODS:
             raise ValueError(
                 f"gradient_method is {gradient_method!r}. Pass one of {listed(_GRADIENT_METHODS)}."
@@ -81,7 +81,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
             keras_arguments["learning_rate"] = float(keras_arguments["learning_rate"])
         super().__init__(**keras_arguments)
         self._account = Account(plan, ledger)
-        self._importance = importance
+        self._importance = tail
         self._physical_batch_size = physical_batch_size
         self._gradient_method = gradient_method
         self._public_layers = _names(public_layers)
@@ -115,10 +115,9 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         super().apply(gradients, variables)
 
     def get_config(self) -> dict[str, Any]:
-        importance = self._importance and dataclasses.asdict(self._importance)
         return super().get_config() | {
             "plan": self.plan.to_json(),
-            "importance": importance,
+            "importance": tails.to_config(self._importance),
             "physical_batch_size": self._physical_batch_size,
             "gradient_method": self._gradient_method,
             "public_layers": sorted(self._public_layers),
@@ -126,7 +125,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        importance = config["importance"] and BetaTail(**config["importance"])
+        importance = tails.from_config(config["importance"])
         ours = {"plan": Plan.from_json(config["plan"]), "importance": importance}
         return super().from_config(config | ours, custom_objects)
 
@@ -180,13 +179,11 @@ def _checked_plan(
     return plan
 
 
-def _check_importance(importance: Any, plan: Plan) -> None:
-    if importance is None:
-        return
-    if not isinstance(importance, BetaTail):
-        raise TypeError(f"importance is {importance!r}. Pass tf_idp.BetaTail(...) or None.")
-    if any(math.inf in phase.clip_norms.values() for phase in plan.phases):
+def _checked_importance(importance: Any, plan: Plan) -> tails.Importance | None:
+    tail = tails.as_importance(importance)
+    if tail and any(math.inf in phase.clip_norms.values() for phase in plan.phases):
         raise ValueError("INO needs finite clip norms. Pass importance=None, or change the plan.")
+    return tail
 
 
 def _names(layers: Any) -> frozenset[str]:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import tensorflow as tf
 
 from tf_idp.mechanism.clipping import clipped_sum, wide_dtype
-from tf_idp.mechanism.importance import BetaTail
+from tf_idp.mechanism.importance import Importance
 from tf_idp.mechanism.ino import ino_weights
 from tf_idp.mechanism.noise import add_noise
 from tf_idp.privacy.plan import Phase, Plan
@@ -46,7 +46,7 @@ class Settings(NamedTuple):
     tail_length: tf.Tensor
 
     @classmethod
-    def of(cls, plan: Plan, phase: Phase, importance: BetaTail | None) -> "Settings":
+    def of(cls, plan: Plan, phase: Phase, importance: Importance | None) -> "Settings":
         tail_length = 0.0
         if importance is not None:
             tail_length = importance.fraction * math.fsum(

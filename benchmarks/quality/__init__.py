@@ -1,0 +1,1 @@
+"""Compares the methods by the accuracy that each group gets."""

@@ -1,0 +1,109 @@
+"""One training run, and its record on disk."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import tf_idp
+from benchmarks.quality.tasks import Task
+
+DELTA = 1e-5
+Counts = dict[str, list[list[int]]]  # For each held-out half: [right, all] for each class.
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    task: Task
+    method: str
+    ino: bool
+    clip_norm: float
+    seed: int
+
+    @functools.cached_property
+    def plan(self) -> tf_idp.Plan:
+        data, groups = self.task.data, self.task.groups
+        shared = {"delta": DELTA, "batch_size": data.batch_size, "l2_norm_clip": self.clip_norm}
+        if self.method == "sequential":
+            return _one_after_another(groups, data.steps, shared)
+        if self.method == "uniform":  # As one group, so that tasks can share the run.
+            groups = {0: tf_idp.Group(epsilon=self.task.epsilons[0], size=sum(self.task.sizes))}
+        method, _, balance = self.method.partition("=")
+        options = {"balance": float(balance)} if balance else {}
+        return tf_idp.calibrate(groups, steps=data.steps, method=method, **shared, **options)
+
+    @property
+    def importance(self) -> tf_idp.BetaTail | None:
+        return tf_idp.BetaTail() if self.ino else None
+
+    @property
+    def key(self) -> str:
+        """Changes with the plan and the settings, so that no stale result is reused."""
+        data = self.task.data
+        classes = self.task.classes if len(self.plan.groups) > 1 else ()
+        settings = repr((self.plan, classes, self.importance, data.learning_rate, self.seed))
+        return f"{data.name}-{hashlib.sha256(settings.encode()).hexdigest()[:16]}"
+
+    def run(self) -> Counts:
+        """The seed sets the starting weights. Sampling and noise are secret, as always."""
+        data = self.task.data
+        (x, y), (held_x, held_y) = data.load()
+        keras.utils.clear_session()
+        keras.utils.set_random_seed(self.seed)
+        model = data.make_model()
+        optimizer = tf_idp.IndividualizedDPKerasSGD(
+            self.plan, importance=self.importance, learning_rate=data.learning_rate, momentum=0.9
+        )
+        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        membership = self.task.membership(y) if len(self.plan.groups) > 1 else None
+        batches = tf_idp.PoissonBatches((x, y), self.plan, membership, transform=data.transform)
+        model.fit(batches, epochs=self.plan.epochs, verbose=0)
+
+        inputs = data.transform(held_x, held_y)[0] if data.transform else held_x
+        right = model.predict(inputs, batch_size=1000, verbose=0).argmax(axis=1) == held_y
+        halves = zip(*(np.array_split(each, 2) for each in (right, held_y)), strict=True)
+        return {
+            name: [[int(hits[labels == c].sum()), int((labels == c).sum())] for c in np.unique(y)]
+            for name, (hits, labels) in zip(("validation", "test"), halves, strict=True)
+        }
+
+
+class Results:
+    """Finished trials, one JSON line each. Several processes may append at once."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def get(self, trial: Trial) -> Counts | None:
+        lines = self._path.read_text().splitlines() if self._path.exists() else []
+        key = f'"{trial.key}"'
+        # A line that a kill cut short does not end in a brace.
+        return next((json.loads(line) for line in lines if key in line and line[-1] == "}"), None)
+
+    def add(self, trial: Trial, counts: Counts) -> None:
+        about = {"method": trial.method, "ino": trial.ino, "clip_norm": trial.clip_norm}
+        line = json.dumps({"key": trial.key, **about, "seed": trial.seed, **counts}) + "\n"
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            start = b"" if file.read() in (b"", b"\n") else b"\n"
+            file.write(start + line.encode())
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _one_after_another(groups: dict[int, tf_idp.Group], steps: int, shared: dict) -> tf_idp.Plan:
+    """Plain DP-SGD on each group alone, the strictest last, with steps in proportion to size."""
+    total, phases = sum(group.size for group in groups.values()), []
+    for name, group in reversed(groups.items()):
+        alone = tf_idp.calibrate({name: group}, steps=round(steps * group.size / total), **shared)
+        (phase,) = alone.phases
+        rates = dict.fromkeys(groups, 0.0) | dict(phase.sample_rates)
+        clips = dict.fromkeys(groups, phase.clip_norms[name])
+        phases.append(dataclasses.replace(phase, sample_rates=rates, clip_norms=clips))
+    return tf_idp.Plan(groups, DELTA, phases)

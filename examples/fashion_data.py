@@ -1,0 +1,45 @@
+"""Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research, MIT licence) and a small CNN for it."""
+
+import gzip
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
+
+
+def read_debian_copy(split: str) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """The images and labels of `"train"` or `"test"`, from Debian's dataset-fashion-mnist."""
+    if not DEBIAN_FOLDER.is_dir():
+        raise SystemExit(f"{DEBIAN_FOLDER} is missing. Run: apt-get install dataset-fashion-mnist")
+
+    def read(name: str, header: int) -> NDArray[np.uint8]:
+        path = DEBIAN_FOLDER / f"{'t10k' if split == 'test' else split}-{name}-ubyte.gz"
+        return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)
+
+    return read("images-idx3", 16).reshape(-1, 28, 28, 1), read("labels-idx1", 8).astype(np.int64)
+
+
+def to_float(image: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return tf.cast(image, tf.float32) / 255, label
+
+
+def small_cnn() -> keras.Model:
+    """26,010 weights with tanh, after Papernot et al., "Tempered sigmoid activations" (2021)."""
+    layers = keras.layers
+    return keras.Sequential(
+        [
+            keras.Input((28, 28, 1), name="image"),
+            layers.ZeroPadding2D(2),
+            layers.Conv2D(16, 8, strides=2, activation="tanh"),
+            layers.MaxPooling2D(2, strides=1),
+            layers.Conv2D(32, 4, strides=2, activation="tanh"),
+            layers.MaxPooling2D(2, strides=1),
+            layers.Flatten(),
+            layers.Dense(32, activation="tanh"),
+            layers.Dense(10),
+        ]
+    )
