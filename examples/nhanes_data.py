@@ -20,7 +20,7 @@ FEATURES = {
 LABEL = "DoctorToldYouHaveDiabetes"
 
 # Round figures for the training split, as a data holder would know them from its consent records.
-DIAGNOSED, OTHERS = 500, 3300
+DIAGNOSED, OTHERS = 600, 3200
 
 
 def load() -> tuple[tuple[pd.DataFrame, pd.Series], tuple[pd.DataFrame, pd.Series]]:

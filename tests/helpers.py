@@ -115,7 +115,9 @@ def loop_over_records(model, loss_of, count, clips, tail=None, alpha=1.0, beta=1
     for i in range(count):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(loss_of(slice(i, i + 1)))
-        found = tape.gradient(loss, model.trainable_weights, unconnected_gradients="zero")
+        found = tape.gradient(
+            loss, [w.value for w in model.trainable_weights], unconnected_gradients="zero"
+        )
         rows.append(np.concatenate([np.ravel(tf.convert_to_tensor(g)) for g in found]))
         losses.append(float(loss))
     rows, clips = np.array(rows, "float64"), np.broadcast_to(clips, count)

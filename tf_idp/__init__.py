@@ -15,9 +15,14 @@ from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.plan import Phase, Plan
 
 if TYPE_CHECKING:
+    from tf_idp.evaluation.callback import GroupValidation
+    from tf_idp.evaluation.plots import plot_plan
+    from tf_idp.evaluation.report import evaluate_groups
     from tf_idp.mechanism.importance import BetaTail, CustomTail
     from tf_idp.serving.export import export
     from tf_idp.training.batches import PoissonBatches
+    from tf_idp.training.gradients.rules import register_gradient_rule
+    from tf_idp.training.inspection import check_model
     from tf_idp.training.loop import make_train_step
     from tf_idp.training.optimizers import (
         IndividualizedDPKerasAdagrad,
@@ -34,6 +39,7 @@ __all__ = [
     "BudgetExhaustedError",
     "CustomTail",
     "Group",
+    "GroupValidation",
     "IndividualizedDPKerasAdagrad",
     "IndividualizedDPKerasAdam",
     "IndividualizedDPKerasAdamW",
@@ -46,9 +52,13 @@ __all__ = [
     "PrivacyError",
     "PrivacyWarning",
     "calibrate",
+    "check_model",
+    "evaluate_groups",
     "export",
     "make_keras_optimizer_class",
     "make_train_step",
+    "plot_plan",
+    "register_gradient_rule",
 ]
 
 _LAZY = {
@@ -59,6 +69,11 @@ _LAZY = {
     "IndividualizedDPKerasAdamW": "training.optimizers",
     "IndividualizedDPKerasSGD": "training.optimizers",
     "PoissonBatches": "training.batches",
+    "check_model": "training.inspection",
+    "register_gradient_rule": "training.gradients.rules",
+    "GroupValidation": "evaluation.callback",
+    "evaluate_groups": "evaluation.report",
+    "plot_plan": "evaluation.plots",
     "export": "serving.export",
     "make_keras_optimizer_class": "training.optimizers",
     "make_train_step": "training.loop",

@@ -25,20 +25,22 @@ class Cell:
     method: str
     ino: bool
 
-    def measure(self, result: Callable[[Trial], Counts]) -> tuple[float, np.ndarray]:
-        """The clip norm that does best on the validation half, and each seed's test accuracies.
+    def clip_norm(self, result: Callable[[Trial], Counts]) -> float:
+        """Each method is tuned once for a data set: on its first task, with INO and one seed."""
+        data, method = self.task.data, self.method.partition("=")[0]
+        first = next(task for task in TASKS if task.data is data)
 
-        Every cell tries the same clip norms, with the first seed.
-        """
+        def score(clip_norm: float) -> float:
+            return accuracy(result(Trial(first, method, True, clip_norm, 0))["validation"])
 
-        def counts(clip_norm: float, seed: int) -> Counts:
-            return result(Trial(self.task, self.method, self.ino, clip_norm, seed))
+        return max(data.clip_norms, key=score)
 
-        data = self.task.data
-        best = max(data.clip_norms, key=lambda clip: accuracy(counts(clip, 0)["validation"]))
-        tests = [counts(best, seed)["test"] for seed in range(data.seeds)]
-        parts = None, *self.task.classes
-        return best, np.array([[accuracy(test, classes) for classes in parts] for test in tests])
+    def accuracies(self, result: Callable[[Trial], Counts]) -> np.ndarray:
+        """For each seed: overall test accuracy, then each group's if groups follow the classes."""
+        clip_norm, seeds = self.clip_norm(result), range(self.task.data.seeds)
+        trials = [Trial(self.task, self.method, self.ino, clip_norm, seed) for seed in seeds]
+        tests, parts = [result(trial)["test"] for trial in trials], (None, *self.task.classes)
+        return np.array([[accuracy(test, classes) for classes in parts] for test in tests])
 
 
 def accuracy(by_class: list[list[int]], classes: Sequence[int] | None = None) -> float:

@@ -23,14 +23,20 @@ def find_members(source: Source, groups: Mapping[Name, Group], membership: Any) 
                 "membership=, as a function of a record or a sequence of group names."
             )
         indices = np.zeros(source.size, np.int32)
-    elif callable(membership):
-        parts = [_indices(labels, names) for labels in _computed(source, membership)]
-        indices = np.concatenate([np.zeros(0, np.int32), *parts])
     else:
-        indices = _indices(_listed_labels(source, membership), names)
+        parts = [group_indices(labels, names) for labels in labels_of(source, membership)]
+        indices = np.concatenate([np.zeros(0, np.int32), *parts])
     members = Members.of(indices, len(names))
     _warn_of_wrong_sizes(groups, members)
     return members
+
+
+def labels_of(source: Source, membership: Any) -> Iterator[NDArray[Any]]:
+    """The records' labels as the user has them, in order, in one or more arrays."""
+    if callable(membership):
+        yield from _computed(source, membership)
+    else:
+        yield _listed_labels(source, membership)
 
 
 def _listed_labels(source: Source, membership: Any) -> NDArray[Any]:
@@ -62,7 +68,7 @@ def _computed(source: Source, membership: Callable[..., Any]) -> Iterator[NDArra
     traced = _traced(source, membership)
     for columns in source.chunks("Finding groups"):
         if traced is not None:
-            yield traced(*columns).numpy()
+            yield traced(*source.tensors(columns)).numpy()
             continue
         labels = np.empty(len(columns[0]), object)
         for index, row in enumerate(zip(*columns, strict=True)):
@@ -90,9 +96,8 @@ def _traced(source: Source, membership: Callable[..., Any]) -> Any:
     dtype = one.structured_outputs.dtype
     return tf.function(
         lambda *columns: tf.map_fn(lambda row: one(row), columns, fn_output_signature=dtype),
-        input_signature=source.batch_specs,
         autograph=False,
-    )
+    ).get_concrete_function(*source.batch_specs)
 
 
 def _as_python(value: Any) -> Any:
@@ -100,9 +105,9 @@ def _as_python(value: Any) -> Any:
     return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
 
 
-def _indices(labels: NDArray[Any], names: Sequence[Name]) -> NDArray[np.int32]:
+def group_indices(labels: NDArray[Any], names: Sequence[Name]) -> NDArray[np.int32]:
     by_key = {label_key(name): index for index, name in enumerate(names)}
-    distinct, inverse = _distinct(labels)
+    distinct, inverse = distinct_labels(labels)
     unknown = [_as_python(label) for label in distinct if label_key(label) not in by_key]
     if unknown:
         # Many different values are probably private data, passed by mistake.
@@ -114,7 +119,7 @@ def _indices(labels: NDArray[Any], names: Sequence[Name]) -> NDArray[np.int32]:
     return np.array([by_key[label_key(label)] for label in distinct], np.int32)[inverse]
 
 
-def _distinct(labels: NDArray[Any]) -> tuple[list[Any], NDArray[np.integer]]:
+def distinct_labels(labels: NDArray[Any]) -> tuple[list[Any], NDArray[np.integer]]:
     if labels.dtype.kind != "O":
         values, inverse = np.unique(labels, return_inverse=True)
         return values.tolist(), inverse

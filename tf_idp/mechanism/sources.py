@@ -54,16 +54,20 @@ class Source:
         ]
         return tf.nest.pack_sequence_as(self.spec, leaves)
 
-    def chunks(self, task: str) -> Iterator[Columns]:
+    def tensors(self, columns: Columns) -> tuple[tf.Tensor, ...]:
+        pairs = zip(columns, self.column_specs, strict=True)
+        return tuple(tf.constant(column, spec.dtype) for column, spec in pairs)
+
+    def chunks(self, task: str, size: int = _CHUNK) -> Iterator[Columns]:
         """All records in order, a few at a time."""
         with _progress(task, self.size) as bar:
-            for start in range(0, self.size, _CHUNK):
-                indices = np.arange(start, min(start + _CHUNK, self.size))
+            for start in range(0, self.size, size):
+                indices = np.arange(start, min(start + size, self.size))
                 yield self.fetch(indices)
                 bar.update(len(indices))
 
 
-def open_source(data: Any, declared_size: int) -> Source:
+def open_source(data: Any, declared_size: int | None) -> Source:
     if isinstance(data, tf.data.Dataset):
         return _from_dataset(data, declared_size)
     if isinstance(data, tuple | Mapping) or _is_array(data):
@@ -171,7 +175,7 @@ def _dtype_of(array: NDArray[Any]) -> tf.DType:
     return tf.string if array.dtype.kind in "OUS" else tf.as_dtype(array.dtype)
 
 
-def _from_dataset(dataset: tf.data.Dataset, declared_size: int) -> Source:
+def _from_dataset(dataset: tf.data.Dataset, declared_size: int | None) -> Source:
     """Reads the data set once, into memory."""
     refuse_unfit_pipeline(dataset)
     leaves = tf.nest.flatten(dataset.element_spec)
@@ -184,14 +188,14 @@ def _from_dataset(dataset: tf.data.Dataset, declared_size: int) -> Source:
                 part.append(tensor.numpy())
             size += len(parts[0][-1])
             bar.update(len(parts[0][-1]))
-            if known < 0 and size > 100 * declared_size + 100_000:
+            if known < 0 and declared_size and size > 100 * declared_size + 100_000:
                 raise ValueError(
                     f"The data set seems endless: it has over 100 times the {declared_size} "
                     "declared records. Yield each record once, or correct the groups' sizes."
                 )
     joined = [_joined(parts.pop(0), leaf) for leaf in leaves]
     columns, specs = [column for column, _ in joined], [spec for _, spec in joined]
-    refuse_batched_shapes(specs, size, declared_size)
+    refuse_batched_shapes(specs, size, declared_size or 0)
     spec = tf.nest.pack_sequence_as(dataset.element_spec, specs)
     return Source(size, spec, lambda indices: [c[indices] for c in columns], has_order=False)
 

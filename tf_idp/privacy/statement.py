@@ -51,7 +51,7 @@ def in_words(guarantees: Sequence[Guarantee], steps: int, notes: Sequence[str] =
     parts = [
         "Privacy statement",
         "Each group of records has its own differential privacy guarantee:",
-        _guarantee_table(guarantees),
+        table(guarantee_rows(guarantees)),
         *(textwrap.fill(text, 96) for text in (_MEANING, method, *notes)),
         "\n".join(textwrap.fill(f"- {text}", 96, subsequent_indent="  ") for text in _LIMITS),
     ]
@@ -67,7 +67,7 @@ def plan_table(plan: "Plan", guarantees: Sequence[Guarantee]) -> str:
             rows.append((*lead, display(name), f"{rate:.4g}", f"{clip:.4g}"))
             lead = ("", "", "", "")
     title = f"Plan: steps {plan.steps:,}, epochs {plan.epochs:g}, accountant {plan.accountant}"
-    return "\n\n".join([title, _guarantee_table(guarantees), table(rows)])
+    return "\n\n".join([title, table(guarantee_rows(guarantees)), table(rows)])
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -81,13 +81,13 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def _guarantee_table(guarantees: Sequence[Guarantee]) -> str:
+def guarantee_rows(guarantees: Sequence[Guarantee]) -> Sequence[Sequence[str]]:
     rows = [("group", "declared size", "budget", "epsilon", "delta")]
     for each in sorted(guarantees, key=lambda each: each.budget):
         budget = f"{each.budget:g}" if each.budget < math.inf else "no protection"
         figures = _rounded_up(each.epsilon), _rounded_up(each.delta)
         rows.append((display(each.name), f"{each.size:,}", budget, *figures))
-    return table(rows)
+    return rows
 
 
 def _rounded_up(value: float) -> str:

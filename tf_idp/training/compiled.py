@@ -1,6 +1,6 @@
 """Checks a compiled model, and builds its step once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -46,6 +46,7 @@ class CompiledStep:
         if not optimizer.built:
             optimizer.build(model.trainable_weights)
 
+        self.choice = choice
         self.key = self.key_of(model, spec)
         self.logs = TrainingLogs(model)
         self.physical_size = optimizer._physical_batch_size or choice.physical_size
@@ -55,7 +56,8 @@ class CompiledStep:
             jit_compile=bool(model.jit_compile),
             autograph=False,
         )
-        self.run = self._run if model.run_eagerly else tf.function(self._run, autograph=False)
+        self._eager = model.run_eagerly
+        self._by_shape: dict[tuple[int, ...], Callable[..., Any]] = {}
 
     @staticmethod
     def key_of(model: keras.Model, spec: Example) -> Any:
@@ -63,10 +65,20 @@ class CompiledStep:
         trainable = [id(variable) for variable in model.trainable_weights]
         return id(model), trainable, spec, model.jit_compile, model.run_eagerly
 
-    def _run(
+    def run(
         self, state: Sequence[tf.Tensor], slots: Slots, settings: Settings, noise_seeds: tf.Tensor
     ) -> Any:
-        return self.logs.update(state, slots, self.step(slots, settings, noise_seeds))
+        """Takes a step, and returns what `TrainingLogs.update` does."""
+        shape, inputs = tuple(slots.present.shape), (state, slots, settings, noise_seeds)
+        if shape not in self._by_shape:
+            step = self.step.get_concrete_function(*inputs[1:])
+
+            def logged(state: Any, slots: Slots, settings: Settings, noise_seeds: Any) -> Any:
+                return self.logs.update(state, slots, step(slots, settings, noise_seeds))
+
+            traced = tf.function(logged, autograph=False).get_concrete_function
+            self._by_shape[shape] = logged if self._eager else traced(*inputs)
+        return self._by_shape[shape](*inputs)
 
 
 def compiled_step(model: keras.Model, optimizer: "PrivateOptimizer", spec: Example) -> CompiledStep:

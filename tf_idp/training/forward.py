@@ -119,7 +119,7 @@ class Forward:
         )
 
     def predict(self, x: Any) -> Any:
-        return self.model(x, **_training_flag(self.model.call, through_kwargs=False))
+        return self.model(x, **training_flag(self.model.call))
 
     def penalty(self) -> tf.Tensor:
         """The weight penalties, which depend on no record."""
@@ -128,7 +128,7 @@ class Forward:
         return tf.add_n([tf.zeros([], tf.float64), *(tf.cast(t, tf.float64) for t in terms)])
 
     def _loss(self, x: Any, y: Any, predictions: Any, sample_weight: Any) -> tf.Tensor:
-        flag = _training_flag(self.model.compute_loss, through_kwargs=True)
+        flag = training_flag(self.model.compute_loss, through_kwargs=True)
         return self.model.compute_loss(
             x=x, y=y, y_pred=predictions, sample_weight=sample_weight, **flag
         )
@@ -165,7 +165,7 @@ def _as_batch(example: Example) -> Example:
     return tf.nest.map_structure(lambda value: value[None], example)
 
 
-def _training_flag(method: Any, *, through_kwargs: bool) -> dict[str, bool]:
+def training_flag(method: Any, *, through_kwargs: bool = False) -> dict[str, bool]:
     parameters = inspect.signature(method).parameters
     has_kwargs = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {"training": True} if "training" in parameters or (through_kwargs and has_kwargs) else {}

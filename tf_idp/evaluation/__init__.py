@@ -1,0 +1,1 @@
+"""Per-group reports and plots."""

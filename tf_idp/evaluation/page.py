@@ -1,0 +1,78 @@
+"""A report as one HTML page that loads nothing and runs nothing."""
+
+import base64
+import html
+import io
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tf_idp.evaluation.extras import require
+from tf_idp.evaluation.plots import plot_plan, plot_report
+from tf_idp.evaluation.tables import metric_rows, summary
+from tf_idp.privacy.plan import guarantees
+from tf_idp.privacy.statement import guarantee_rows
+
+if TYPE_CHECKING:
+    from tf_idp.evaluation.report import GroupReport
+
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>Model quality by group</title>
+<style>
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff;
+       max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
+.scroll { overflow-x: auto; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: .3rem .9rem; border-bottom: 1px solid #d8d8d8; text-align: left; }
+th { unicode-bidi: plaintext; }
+td { white-space: nowrap; }
+thead th { border-bottom: 2px solid #555; }
+img { width: 100%; margin-top: 1.5rem; }
+.note { background: #fff6dd; padding: .6rem .9rem; }
+</style>
+<h1>Model quality by group</h1>
+<p class="note">These figures are computed from the held-out records without any protection.
+Share this page only with people who may see those records.</p>"""
+
+
+def render(report: "GroupReport") -> str:
+    parts = [
+        _HEAD,
+        f"<p>{html.escape(summary(report))}</p>",
+        _table(metric_rows(report)),
+        _image(plot_report(report), "The table's metrics by group, with their intervals"),
+    ]
+    if report.plan is not None:
+        parts += [
+            "<h2>Privacy plan</h2>",
+            _table(guarantee_rows(guarantees(report.plan))),
+            _image(plot_plan(report.plan), "Each group's ε and share of influence over the steps"),
+        ]
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    header, *body = ([html.escape(cell) for cell in row] for row in rows)
+    head = "".join(f'<th scope="col">{cell}</th>' for cell in header)
+    lines = [
+        f'<tr><th scope="row">{first}</th>{"".join(f"<td>{cell}</td>" for cell in rest)}</tr>'
+        for first, *rest in body
+    ]
+    return "\n".join(
+        [f'<div class="scroll"><table><thead><tr>{head}</tr></thead>', *lines, "</table></div>"]
+    )
+
+
+def _image(figure: Any, description: str) -> str:
+    """As SVG with real text, so that the browser's fonts show names in any script."""
+    file = io.BytesIO()
+    with require("matplotlib").rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(file, format="svg", metadata={"Date": None})
+    data = base64.b64encode(file.getvalue()).decode()
+    return f'<img alt="{html.escape(description)}" src="data:image/svg+xml;base64,{data}">'

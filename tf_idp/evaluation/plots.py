@@ -1,0 +1,117 @@
+"""Matplotlib figures of plans and reports. They use no global pyplot state."""
+
+import itertools
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tf_idp.evaluation.extras import require
+from tf_idp.evaluation.metrics import Estimate
+from tf_idp.evaluation.tables import metric_names, title
+from tf_idp.privacy.accountant import epsilon_and_order
+from tf_idp.privacy.budgets import Name, display, strictest_first
+from tf_idp.privacy.plan import Phase, Plan, delta_of, steps_met_by
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from tf_idp.evaluation.report import GroupReport
+
+_MOST_GROUPS = 10  # As many as there are colours.
+
+
+def plot_plan(plan: Plan) -> "Figure":
+    """Each group's ε over the steps, and its share of the influence on the model.
+
+    Influence is declared size × sample rate × clip norm: the most that a group is expected to add
+    to a step. Dotted lines mark the budgets and the shares of the records. With more than ten
+    groups, ten are shown, evenly spread from the strictest to the most relaxed.
+    """
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan is a {type(plan).__name__}. Pass the result of tf_idp.calibrate.")
+    figure = _figure(10, 3.8)
+    spending, influence = figure.subplots(1, 2)
+    edges = [0, *itertools.accumulate(phase.steps for phase in plan.phases)]
+    steps = np.union1d(np.round(plan.steps * np.linspace(0, 1, 50) ** 2).astype(int), edges)
+    shares = [_shares(plan, phase) for phase in plan.phases]
+    total, lines = sum(group.size for group in plan.groups.values()), {}
+    for index, name in enumerate(_spread(strictest_first(plan.groups))):
+        group, colour = plan.groups[name], f"C{index}"
+        spent = [
+            epsilon_and_order(steps_met_by(plan, name, int(step)), delta_of(plan, name))[0]
+            for step in steps
+        ]
+        (lines[name],) = spending.plot(steps, spent, color=colour)
+        influence.stairs([s[name] for s in shares], edges, baseline=None, color=colour, linewidth=2)
+        influence.axhline(100 * group.size / total, color=colour, linestyle=":")
+        if np.isfinite(group.epsilon):
+            spending.axhline(group.epsilon, color=colour, linestyle=":")
+    spending.set(xlabel="step", ylabel="ε", ylim=(0, None), title="ε spent (dotted: budget)")
+    influence.set(
+        xlabel="step", ylabel="%", ylim=(0, 104), title="Share of influence (dotted: of records)"
+    )
+    _legend(figure, lines)
+    return figure
+
+
+def plot_report(report: "GroupReport") -> "Figure":
+    """Each metric by group with its interval, and below that the recall of each class."""
+    names, metrics = _spread(list(report.metrics)), metric_names(report)
+    recalls = [metric for metric in metrics if metric.startswith("recall_")]
+    main = [metric for metric in metrics if metric not in recalls]
+    figure = _figure(10, 5.6 if recalls else 3.2)
+    panels = figure.subplot_mosaic([main, ["recall"] * len(main)] if recalls else [main])
+    marks = {}
+    for index, name in enumerate(names):
+        found, colour = report.metrics[name], f"C{index}"
+        for metric in main:
+            marks[name] = _points(panels[metric], [index], [found.get(metric, Estimate())], colour)
+        if recalls:
+            places = np.arange(len(recalls)) + 0.5 * (index - (len(names) - 1) / 2) / len(names)
+            _points(panels["recall"], places, [found.get(r, Estimate()) for r in recalls], colour)
+    for metric in main:
+        panels[metric].set(title=title(metric), xticks=[], xlim=(-0.7, len(names) - 0.3))
+        if all(np.isnan(report.metrics[name].get(metric, Estimate()).value) for name in names):
+            panels[metric].set(yticks=[])
+            panels[metric].annotate("n/a", (0.5, 0.5), xycoords="axes fraction", ha="center")
+    if recalls:
+        every = -(-len(recalls) // 25)
+        panels["recall"].set_xticks(
+            range(0, len(recalls), every), [r[7:] for r in recalls[::every]]
+        )
+        panels["recall"].set(title="recall", xlabel="class", xlim=(-0.6, len(recalls) - 0.4))
+    _legend(figure, marks)
+    return figure
+
+
+def _figure(width: float, height: float) -> "Figure":
+    return require("matplotlib.figure").Figure((width, height), layout="constrained")
+
+
+def _spread(names: Sequence[Name]) -> list[Name]:
+    places = np.linspace(0, len(names) - 1, min(len(names), _MOST_GROUPS))
+    return [names[round(place)] for place in places]
+
+
+def _shares(plan: Plan, phase: Phase) -> dict[Name, float]:
+    """In per cent. Groups that are not clipped share all of the influence by their records."""
+    drawn = np.array([group.size * phase.sample_rates[n] for n, group in plan.groups.items()])
+    clips = np.where(drawn > 0, [phase.clip_norms[name] for name in plan.groups], 0)
+    influence = drawn * (np.isinf(clips) if np.isinf(clips).any() else clips)
+    return dict(zip(plan.groups, 100 * influence / (influence.sum() or 1), strict=True))
+
+
+def _points(axes: Any, places: Any, estimates: Sequence[Estimate], colour: str) -> Any:
+    value, low, high = np.nan_to_num(estimates, nan=np.nan, posinf=np.nan, neginf=np.nan).T
+    errors = np.maximum(np.nan_to_num([value - low, high - value]), 0)
+    return axes.errorbar(places, value, errors, fmt="o", color=colour, capsize=3)
+
+
+def _legend(figure: "Figure", handles: Mapping[Name, Any]) -> None:
+    labels = [textwrap.fill(display(name), 24, max_lines=3, placeholder="…") for name in handles]
+    # Set afterwards, or a leading underscore would hide a name and dollar signs would be maths.
+    legend = figure.legend(handles.values(), ["x"] * len(labels), loc="outside right upper")
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
