@@ -1,4 +1,4 @@
-"""Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research, MIT licence) and a small CNN for it."""
+"""Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research, MIT licence) and a small CNN."""
 
 import gzip
 from pathlib import Path
@@ -21,6 +21,31 @@ def read_debian_copy(split: str) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
         return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)
 
     return read("images-idx3", 16).reshape(-1, 28, 28, 1), read("labels-idx1", 8).astype(np.int64)
+
+
+def store_debian_copy(data_dir: Path, most: int | None = None) -> None:
+    """Makes `tfds.load("fashion_mnist", data_dir=data_dir)` work offline, on `most` records."""
+    import tensorflow_datasets as tfds
+
+    if (data_dir / "fashion_mnist" / "3.0.1").is_dir():
+        return
+    splits = {name: read_debian_copy(name) for name in ("train", "test")}
+    tfds.dataset_builders.store_as_tfds_dataset(
+        name="fashion_mnist",
+        version="3.0.1",
+        data_dir=str(data_dir),
+        features=tfds.features.FeaturesDict(
+            {
+                "image": tfds.features.Image(shape=(28, 28, 1)),
+                "label": tfds.features.ClassLabel(num_classes=10),
+            }
+        ),
+        split_datasets={
+            name: [{"image": x, "label": y} for x, y in zip(images[:most], labels, strict=False)]
+            for name, (images, labels) in splits.items()
+        },
+        supervised_keys=("image", "label"),
+    )
 
 
 def to_float(image: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -64,7 +64,7 @@ def test_labels_work_as_users_have_them(names, membership):
         (pd.DataFrame(X).astype({0: "Int64"}), pd.Series(Y)),
         (X.tolist(), Y.tolist()),
         (tf.constant(X), tf.constant(Y)),
-        DATASET.shuffle(6),
+        DATASET.take(2).concatenate(DATASET.skip(2)).shuffle(6),
         DATASET.batch(4).unbatch().filter(lambda x, y: True),
         list(zip(X, Y, strict=True)),
     ],
@@ -108,8 +108,10 @@ def batch_generator():
         (DATASET.repeat(2).shuffle(3), "repeats"),
         (DATASET.repeat().take(6), "repeats"),
         (DATASET.filter(lambda x, y: True).repeat(), "repeats"),
+        (DATASET.flat_map(lambda *r: tf.data.Dataset.from_tensors(r).repeat(2)), "repeats"),
+        (DATASET.concatenate(DATASET.map(lambda x, y: (-x, y))), "twice"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_batched_and_repeated_data_are_refused(data, message):
     with pytest.raises(tf_idp.PrivacyError, match=message):

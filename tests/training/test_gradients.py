@@ -59,63 +59,140 @@ def recomputed(layer, x):
 IDS = "ids"
 # Each entry: the record's shape, and steps that are applied to it in turn.
 STACKS = {
-    "dense": lambda: ((3, 4), [
-        layers.Dense(8), layers.EinsumDense("abc,cde->abde", (3, 2, 4), bias_axes="de"),
-        layers.EinsumDense("abcd,edc->abe", (3, 5)), layers.Flatten(), layers.Dense(3),
-    ]),
-    "attention": lambda: ((3, 4), [
-        attention(layers.MultiHeadAttention(2, 4)), layers.LayerNormalization(),
-        attention(layers.GroupQueryAttention(2, 4, 2)), layers.RMSNormalization(),
-    ]),
-    "scored attention": lambda: ((3, 4), [
-        lambda x: layers.Attention(use_scale=True)([x, x]), lambda x: layers.AdditiveAttention()([x, x]),
-    ]),
-    "embedding": lambda: (IDS, [
-        layers.Embedding(4, 6, mask_zero=True), layers.GlobalAveragePooling1D(), layers.Dense(2),
-    ]),
-    "conv 1d": lambda: ((9, 2), [
-        layers.Conv1D(3, 2, padding="causal"), layers.DepthwiseConv1D(2),
-        layers.SeparableConv1D(4, 2), layers.Conv1DTranspose(2, 3, strides=2),
-    ]),
-    "conv 2d": lambda: ((9, 8, 2), [
-        layers.Conv2D(12, (3, 2), strides=(2, 1), padding="same", activation="tanh"),
-        layers.Conv2D(12, 3, padding="same"), layers.GroupNormalization(3),
-        layers.MaxPooling2D(), layers.Conv2D(16, 3, strides=2, padding="same"),
-        layers.BatchNormalization(trainable=False), layers.Conv2DTranspose(3, 3, strides=2, padding="same"),
-        layers.DepthwiseConv2D(2, depth_multiplier=2, padding="same"), layers.SeparableConv2D(2, 2),
-    ]),
-    "conv 3d": lambda: ((4, 5, 3, 2), [
-        layers.Conv3D(3, 2, padding="same"), layers.Conv3D(8, 3, strides=2), layers.Conv3DTranspose(2, 2),
-    ]),
-    "dilated": lambda: ((6, 5, 2), [
-        layers.Conv2D(3, 3, padding="same", dilation_rate=2), layers.PReLU(),
-        layers.DepthwiseConv2D(2, dilation_rate=2),
-    ]),
+    "dense": lambda: (
+        (3, 4),
+        [
+            layers.Dense(8),
+            layers.EinsumDense("abc,cde->abde", (3, 2, 4), bias_axes="de"),
+            layers.EinsumDense("abcd,edc->abe", (3, 5)),
+            layers.Flatten(),
+            layers.Dense(3),
+        ],
+    ),
+    "attention": lambda: (
+        (3, 4),
+        [
+            attention(layers.MultiHeadAttention(2, 4)),
+            layers.LayerNormalization(),
+            attention(layers.GroupQueryAttention(2, 4, 2)),
+            layers.RMSNormalization(),
+        ],
+    ),
+    "scored attention": lambda: (
+        (3, 4),
+        [
+            lambda x: layers.Attention(use_scale=True)([x, x]),
+            lambda x: layers.AdditiveAttention()([x, x]),
+        ],
+    ),
+    "embedding": lambda: (
+        IDS,
+        [
+            layers.Embedding(4, 6, mask_zero=True),
+            layers.GlobalAveragePooling1D(),
+            layers.Dense(2),
+        ],
+    ),
+    "conv 1d": lambda: (
+        (9, 2),
+        [
+            layers.Conv1D(3, 2, padding="causal"),
+            layers.DepthwiseConv1D(2),
+            layers.SeparableConv1D(4, 2),
+            layers.Conv1DTranspose(2, 3, strides=2),
+        ],
+    ),
+    "conv 2d": lambda: (
+        (9, 8, 2),
+        [
+            layers.Conv2D(12, (3, 2), strides=(2, 1), padding="same", activation="tanh"),
+            layers.Conv2D(12, 3, padding="same"),
+            layers.GroupNormalization(3),
+            layers.MaxPooling2D(),
+            layers.Conv2D(16, 3, strides=2, padding="same"),
+            layers.BatchNormalization(trainable=False),
+            layers.Conv2DTranspose(3, 3, strides=2, padding="same"),
+            layers.DepthwiseConv2D(2, depth_multiplier=2, padding="same"),
+            layers.SeparableConv2D(2, 2),
+        ],
+    ),
+    "conv 3d": lambda: (
+        (4, 5, 3, 2),
+        [
+            layers.Conv3D(3, 2, padding="same"),
+            layers.Conv3D(8, 3, strides=2),
+            layers.Conv3DTranspose(2, 2),
+        ],
+    ),
+    "dilated": lambda: (
+        (6, 5, 2),
+        [
+            layers.Conv2D(3, 3, padding="same", dilation_rate=2),
+            layers.PReLU(),
+            layers.DepthwiseConv2D(2, dilation_rate=2),
+        ],
+    ),
+    "unusual": lambda: (
+        (16, 1),
+        [layers.STFTSpectrogram("real", 4, fft_length=4), layers.TernaryDense(2)],
+    ),
     "grouped": lambda: ((5, 5, 2), [layers.Conv2D(4, 2), layers.Conv2D(4, 2, groups=2)]),
-    "lora": lambda: (IDS, [
-        lora(layers.Embedding(4, 6)), lora(layers.EinsumDense("abc,cde->abde", (6, 2, 4))),
-        lora(layers.EinsumDense("abcd,cde->abe", (6, 5))), lora(layers.Dense(3)),
-    ]),
+    "lora": lambda: (
+        IDS,
+        [
+            lora(layers.Embedding(4, 6)),
+            lora(layers.EinsumDense("abc,cde->abde", (6, 2, 4))),
+            lora(layers.EinsumDense("abcd,cde->abe", (6, 5))),
+            lora(layers.Dense(3)),
+        ],
+    ),
     "conv lora": lambda: ((4, 4, 2), [lora(layers.Conv2D(3, 2))]),
-    "recurrent": lambda: ((3, 4), [
-        layers.Bidirectional(layers.LSTM(2, return_sequences=True)), layers.GRU(2, return_sequences=True),
-        layers.TimeDistributed(layers.Dense(2)), layers.SimpleRNN(2),
-    ]),
-    "cells": lambda: ((2, 2), [
-        layers.RNN(layers.StackedRNNCells([layers.LSTMCell(2), layers.GRUCell(2), layers.SimpleRNNCell(2)])),
-    ]),
-    "conv recurrent": lambda: ((2, 2, 2, 2, 1), [
-        layers.ConvLSTM3D(1, 1), layers.ConvLSTM2D(1, 1), layers.ConvLSTM1D(1, 1),
-    ]),
+    "recurrent": lambda: (
+        (3, 4),
+        [
+            layers.Bidirectional(layers.LSTM(2, return_sequences=True)),
+            layers.GRU(2, return_sequences=True),
+            layers.TimeDistributed(layers.Dense(2)),
+            layers.SimpleRNN(2),
+        ],
+    ),
+    "cells": lambda: (
+        (2, 2),
+        [
+            layers.RNN(
+                layers.StackedRNNCells(
+                    [layers.LSTMCell(2), layers.GRUCell(2), layers.SimpleRNNCell(2)]
+                )
+            ),
+        ],
+    ),
+    "conv recurrent": lambda: (
+        (2, 2, 2, 2, 1),
+        [
+            layers.ConvLSTM3D(1, 1),
+            layers.ConvLSTM2D(1, 1),
+            layers.ConvLSTM1D(1, 1),
+        ],
+    ),
     "twice": lambda: ((4,), [twice(layers.Dense(4, "tanh")), layers.Dense(2)]),
-    "tied": lambda: (IDS, [
-        table := layers.ReversibleEmbedding(4, 3), lambda x: table(ops.tanh(x), reverse=True),
-    ]),
-    "read outside": lambda: ((4,), [Custom(lambda s, x: s.dense(x @ s.kernel) * ops.sum(s.dense.kernel))]),
+    "tied": lambda: (
+        IDS,
+        [
+            table := layers.ReversibleEmbedding(4, 3),
+            lambda x: table(ops.tanh(x), reverse=True),
+        ],
+    ),
+    "read outside": lambda: (
+        (4,),
+        [Custom(lambda s, x: s.dense(x @ s.kernel) * ops.sum(s.dense.kernel))],
+    ),
     "folded": lambda: ((3, 4), [Custom(folded)]),
-    "on the left": lambda: ((3, 4), [Custom(lambda s, x: tf.einsum("oi,...i->...o", tf.transpose(s.kernel), x))]),
+    "on the left": lambda: (
+        (3, 4),
+        [Custom(lambda s, x: tf.einsum("oi,...i->...o", tf.transpose(s.kernel), x))],
+    ),
     "recomputed": lambda: ((4,), [Custom(recomputed)]),
-}  # fmt: skip
+}
 BATCHED = {
     "scored attention",
     "dense",
@@ -277,3 +354,34 @@ def test_a_registered_rule_is_used_and_checked(factor, monkeypatch):
     assert (check.weights[0].detail, check.ok) == ("registered rule", factor == 2)
     assert ("DOES NOT MATCH" in str(check)) == (factor != 2)
     assert model.optimizer.privacy_spent() == {"all": 0}
+
+
+@pytest.mark.parametrize("name", ["embedding", "tied"])
+def test_ids_out_of_range_reach_no_other_record(name):
+    """XLA raises no error for them."""
+    model, x, y = build(name)
+    plan = open_plan({"a": 4, "b": 1}, clips={"a": 1, "b": 1e-3}, steps=9, epochs=9)
+    optimizer = IndividualizedDPKerasSGD(
+        plan, learning_rate=1.0, importance=None, gradient_method="vectorized"
+    )
+    model.compile(optimizer, "mse", jit_compile=True)
+    x[0], sums = [4, 9, 14, 19, 24, 29], []
+    for first in 1, 0, 0, 0, 0:
+        batches = PoissonBatches((x[first:], y[first:]), plan, list("baaaa")[first:])
+        sums.append(updates(model, batches, rewind=True, epochs=1)[0])
+    assert np.linalg.norm(np.array(sums[1:]) - sums[0], axis=1).max() <= 1.01e-3
+
+
+def test_a_loss_that_reads_a_weight_directly():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(4)])
+    penalty = tf.function(lambda: tf.reduce_sum(model.weights[0] ** 2))
+    penalty()
+    model.compile(IndividualizedDPKerasSGD(PLAN), lambda y, p: ops.mean(p**2, -1) + penalty())
+    assert tf_idp.check_model(model, PoissonBatches((np.ones((5, 4)), np.ones(5)), PLAN)).ok
+
+
+def test_texts_of_different_lengths():
+    words = layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=3)
+    stack = [words, layers.Embedding(4, 2), layers.Flatten(), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((), dtype="string"), *stack])
+    compare(model, tf.constant(["a", "b a", "", "c a b b", "b"]), np.ones((5, 1), "float32"))

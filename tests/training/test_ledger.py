@@ -1,12 +1,15 @@
 """What has been spent only grows, and is saved with the model."""
 
+import copy
 import io
+import re
 import zipfile
 
 import h5py
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tf_idp
 from tests.helpers import ROOT, run_python, small_batches, small_data, small_model, small_plan
@@ -100,7 +103,7 @@ def test_runs_that_share_a_ledger_add_up():
     assert ledger.epsilons() == pytest.approx(
         tf_idp.Plan(unbounded, 1e-5, PLAN.phases * 2).epsilons()
     )
-    assert "cover 2 runs" in model.optimizer.privacy_statement()
+    assert "cover several runs" in model.optimizer.privacy_statement()
     third = small_model(PLAN, ledger=ledger)
     with pytest.raises(BudgetExhaustedError, match="'strict' would reach"):
         train(third)
@@ -161,8 +164,61 @@ def test_checkpoints_hold_no_training_metrics_or_members(tmp_path):
         file.visit(keys.append)
         arrays = {key: file[key][()] for key in keys if isinstance(file[key], h5py.Dataset)}
         ledger = arrays.pop("optimizer/vars/tf_idp_ledger").tobytes().decode()
-        arrays["ledger"] = ledger.replace(model.optimizer._account.run.id, "")
+        arrays["ledger"] = re.sub("[0-9a-f]{32}", "", ledger)
         return {key: value for key, value in arrays.items() if not key.startswith("layers/")}
 
     first = stored("a.keras", ["strict", "relaxed"] * 32, 0)
     np.testing.assert_equal(first, stored("b.keras", ["relaxed"] * 34 + ["strict"] * 30, 1))
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
+def test_weights_loaded_before_compile_bring_their_ledger(name, tmp_path):
+    trained = train(small_model(PLAN))
+    (trained.save if name == "m.keras" else trained.save_weights)(tmp_path / name)
+    model = small_model()
+    model.load_weights(tmp_path / name)
+    model.compile(IndividualizedDPKerasSGD(PLAN), "mse")
+    assert model.optimizer.privacy_spent() == HALF
+    assert train(model).optimizer.privacy_spent() == WHOLE
+
+
+def test_weights_from_plain_training_are_only_a_start(tmp_path):
+    plain = small_model()
+    plain.compile(keras.optimizers.SGD(0.5), "mse")
+    plain.fit(*small_data(), verbose=0)
+    plain.save_weights(tmp_path / "public.weights.h5")
+    model = small_model(PLAN, learning_rate=0.25)
+    model.load_weights(tmp_path / "public.weights.h5")
+    assert float(model.optimizer.learning_rate) == 0.25
+    assert train(model).optimizer.privacy_spent() == HALF
+
+
+def test_a_format_without_the_ledger_is_noticed(tmp_path):
+    trained, model = train(small_model(PLAN)), small_model(PLAN)
+    path = tf.train.Checkpoint(model=trained, optimizer=trained.optimizer).save(tmp_path / "c")
+    tf.train.Checkpoint(model=model, optimizer=model.optimizer).restore(path).expect_partial()
+    for attempt in (
+        model.optimizer.privacy_spent,
+        lambda: train(model),
+        lambda: tf_idp.export(model, tmp_path),
+    ):
+        with pytest.raises(tf_idp.PrivacyError, match="without the ledger"):
+            attempt()
+
+
+def test_a_frozen_layer_keeps_its_spending_through_a_file():
+    model = train(small_model(PLAN, keras.layers.Dense(2)))
+    model.layers[0].trainable = False
+    assert small_model(PLAN, copy.deepcopy(model).layers[0]).optimizer.privacy_spent() == HALF
+
+
+def test_copies_of_one_run_add_up():
+    ledger = Ledger()
+    model = train(small_model(PLAN, ledger=ledger))
+    with pytest.warns(tf_idp.PrivacyWarning, match="shared Ledger"):
+        twin = train(copy.deepcopy(model))
+    train(model)
+    twin.compile(IndividualizedDPKerasSGD(PLAN, ledger=ledger), "mse")
+    assert ledger.epsilons()["strict"] > 1.1
+    with pytest.raises(tf_idp.PrivacyError, match="several runs"):
+        twin.optimizer.privacy_statement()

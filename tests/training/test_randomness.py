@@ -181,3 +181,26 @@ def test_a_seed_repeats_the_run_voids_the_statement_and_is_not_saved(tmp_path):
         assert not any("seed" in name for name in names)
     for each in model, keras.models.load_model(tmp_path / "m.keras"):
         assert "NOT PRIVATE" in each.optimizer.privacy_statement()
+
+
+def test_randomness_handed_out_by_position_is_refused():
+    keras.utils.set_random_seed(0)
+    data, plan = (np.ones((2, 1), "float32"), np.zeros(2)), open_plan(2)
+    augmented = tf.data.Dataset.from_tensor_slices(data).map(
+        lambda x, y: (x + tf.random.normal([]), y)
+    )
+    with pytest.raises(tf_idp.PrivacyError, match="transform="):
+        PoissonBatches(augmented, plan)
+
+    def through(function):
+        return lambda x, y: (tf.reshape(tf.numpy_function(function, [x], tf.float32), [1]), y)
+
+    PoissonBatches(data, plan, transform=through(np.sqrt))
+    for source in np.random, np.random.default_rng(0):
+        with pytest.raises(tf_idp.PrivacyError, match="replay"):
+            PoissonBatches(data, plan, transform=through(lambda x, s=source: x * s.random()))
+
+    plan = open_plan({0: 1, 1: 1})
+    for coin in lambda x, y: tf.random.uniform([]) < 0.5, lambda x, y: np.random.randint(2):
+        with pytest.raises(tf_idp.PrivacyError, match="that record alone"):
+            PoissonBatches(data, plan, coin)

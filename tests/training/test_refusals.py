@@ -189,3 +189,20 @@ def test_another_back_end_is_named(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
     with pytest.raises(ValueError, match=r"'jax'.*KERAS_BACKEND=tensorflow"):
         IndividualizedDPKerasSGD(PLAN)
+
+
+def test_an_adapted_layer_in_the_transform_is_refused():
+    scaler = adapted(name="scaler")
+    batches = tf_idp.PoissonBatches(
+        small_data(), PLAN, ["strict", "relaxed"] * 32, transform=lambda x, y: (scaler(x)[0], y)
+    )
+    assert_refused(small_model(PLAN), "'scaler'", batches)
+    small_model(PLAN, public_layers=[scaler]).fit(batches, verbose=0)
+
+
+@pytest.mark.parametrize(
+    "loss", [keras.losses.Circle(), keras.losses.Huber(reduction="mean_with_sample_weight")]
+)
+def test_losses_that_tie_records_together_are_refused(loss):
+    with pytest.raises(PrivacyError, match="records"):
+        small_model().compile(IndividualizedDPKerasSGD(PLAN), loss)

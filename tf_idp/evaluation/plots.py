@@ -62,7 +62,8 @@ def plot_report(report: "GroupReport") -> "Figure":
     recalls = [metric for metric in metrics if metric.startswith("recall_")]
     main = [metric for metric in metrics if metric not in recalls]
     figure = _figure(10, 5.6 if recalls else 3.2)
-    panels = figure.subplot_mosaic([main, ["recall"] * len(main)] if recalls else [main])
+    layout: Any = [main, ["recall"] * len(main)] if recalls else [main]
+    panels = figure.subplot_mosaic(layout)
     marks = {}
     for index, name in enumerate(names):
         found, colour = report.metrics[name], f"C{index}"

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_idp.mechanism import randomness
 from tf_idp.privacy.errors import PrivacyError
 
 
@@ -24,7 +25,7 @@ _BATCHING = ("BatchDataset", "PaddedBatchDataset", "ParallelBatchDataset", "MapA
 _MAY_UNBATCH = ("Unbatch", "FlatMap", "Interleave", "ParallelInterleave")
 
 
-def refuse_unfit_pipeline(dataset: tf.data.Dataset) -> None:
+def refuse_unfit_pipeline(dataset: tf.data.Dataset, *, is_private: bool) -> None:
     if not all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(dataset.element_spec)):
         raise TypeError(
             "The data set holds ragged, sparse or nested-dataset values. Map them to dense "
@@ -32,7 +33,18 @@ def refuse_unfit_pipeline(dataset: tf.data.Dataset) -> None:
         )
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise UnfitDataError(f"The data set is endless. {_REPEATED}")
-    graph = _nodes_by_name(dataset)
+    whole = _graph_of(dataset)
+    if is_private and (ops := randomness.public_randomness(randomness.graph_nodes(whole))):
+        raise UnfitDataError(
+            f"The data set draws seeded random numbers ({', '.join(ops)}), so adding one record "
+            "would change the others. Move the augmentation from .map(...) to transform=, where "
+            "it is secret, and new each time a record is drawn."
+        )
+    for function in whole.library.function:
+        inner = {node.op for node in function.node_def}
+        if "RepeatDataset" in inner and "ZipDataset" not in inner:
+            raise UnfitDataError(_REPEATED)
+    graph = {node.name: node for node in whole.node}
     for node in graph.values():
         if node.op == "_Retval":
             _walk(graph, graph[node.input[0].split(":")[0]], unbatched=False)
@@ -47,28 +59,49 @@ def refuse_batched_shapes(specs: Sequence[tf.TensorSpec], size: int, declared_si
             raise UnfitDataError(BATCHED)
 
 
-def _nodes_by_name(dataset: tf.data.Dataset) -> dict[str, Any]:
+def _graph_of(dataset: tf.data.Dataset) -> Any:
     """The pipeline's graph; empty if it cannot be serialized, as when it holds over 2 GB."""
     try:
         serialized = tf.raw_ops.DatasetToGraphV2(
             input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1
         )
     except tf.errors.OpError:
-        return {}
-    return {node.name: node for node in tf.compat.v1.GraphDef.FromString(serialized.numpy()).node}
+        return tf.compat.v1.GraphDef()
+    return tf.compat.v1.GraphDef.FromString(serialized.numpy())
 
 
 def _walk(graph: dict[str, Any], last: Any, *, unbatched: bool) -> None:
     pending = [(last, unbatched)]
     while pending:
         node, unbatched = pending.pop()
-        inputs = [graph[name.lstrip("^").split(":")[0]] for name in node.input]
+        inputs = _inputs(graph, node)
         if node.op.startswith(_BATCHING) and not unbatched:
             raise UnfitDataError(BATCHED)
         if node.op.endswith("RepeatDataset") and _repeats(inputs):
             raise UnfitDataError(_REPEATED)
+        if node.op == "ConcatenateDataset" and _whole_sources(graph, inputs[0]) & _whole_sources(
+            graph, inputs[1]
+        ):
+            raise UnfitDataError(
+                "The data set is concatenated with a copy of itself, so each record occurs twice. "
+                "Pass it once, and augment in transform=."
+            )
         unbatched = unbatched or node.op.startswith(_MAY_UNBATCH)
         pending += [(each, unbatched) for each in inputs if "Dataset" in each.op]
+
+
+def _inputs(graph: dict[str, Any], node: Any) -> list[Any]:
+    return [graph[name.lstrip("^").split(":")[0]] for name in node.input]
+
+
+def _whole_sources(graph: dict[str, Any], node: Any) -> set[int]:
+    """Fingerprints of the arrays whose every record reaches `node`."""
+    inputs = _inputs(graph, node)
+    if node.op == "TensorSliceDataset":
+        return {hash(tuple(each.attr["value"].SerializeToString() for each in inputs))}
+    if node.op.startswith(("Take", "Skip", "Filter", "ParallelFilter", "Shard", "Zip")):
+        return set()
+    return set().union(*(_whole_sources(graph, each) for each in inputs if "Dataset" in each.op))
 
 
 def _repeats(inputs: Sequence[Any]) -> bool:

@@ -115,7 +115,7 @@ def as_importance(value: Any) -> Importance | None:
 def to_config(importance: Importance | None) -> dict[str, Any] | None:
     if isinstance(importance, CustomTail):
         return {"fraction": importance.fraction, "values": list(importance._values)}
-    return importance and dataclasses.asdict(importance)
+    return None if importance is None else dataclasses.asdict(importance)
 
 
 def from_config(config: Mapping[str, Any] | None) -> Importance | None:

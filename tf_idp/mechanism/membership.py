@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tf_idp.mechanism import randomness
 from tf_idp.mechanism.sampling import Members
 from tf_idp.mechanism.sources import Source, call_on_record
 from tf_idp.privacy.budgets import Group, Name, label_key, listed
-from tf_idp.privacy.errors import PrivacyWarning
+from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 
 
 def find_members(source: Source, groups: Mapping[Name, Group], membership: Any) -> Members:
@@ -34,7 +35,17 @@ def find_members(source: Source, groups: Mapping[Name, Group], membership: Any) 
 def labels_of(source: Source, membership: Any) -> Iterator[NDArray[Any]]:
     """The records' labels as the user has them, in order, in one or more arrays."""
     if callable(membership):
-        yield from _computed(source, membership)
+        parts: list[NDArray[Any]] = []
+        traced = _traced(source, membership)
+        in_python = randomness.draws_in_python(
+            lambda: parts.extend(_computed(source, membership, traced))
+        )
+        if in_python or (traced is not None and randomness.has_random_ops(traced)):
+            raise PrivacyError(
+                "membership draws random numbers, but a record's group must depend on that record "
+                "alone. Assign the groups once, and store them with the records."
+            )
+        yield from parts
     else:
         yield _listed_labels(source, membership)
 
@@ -63,9 +74,10 @@ def _listed_labels(source: Source, membership: Any) -> NDArray[Any]:
     return labels
 
 
-def _computed(source: Source, membership: Callable[..., Any]) -> Iterator[NDArray[Any]]:
+def _computed(
+    source: Source, membership: Callable[..., Any], traced: Any
+) -> Iterator[NDArray[Any]]:
     """Calls `membership` on each record alone: as a graph if it can be traced, else in Python."""
-    traced = _traced(source, membership)
     for columns in source.chunks("Finding groups"):
         if traced is not None:
             yield traced(*source.tensors(columns)).numpy()

@@ -68,6 +68,7 @@ class Source:
 
 
 def open_source(data: Any, declared_size: int | None) -> Source:
+    """`declared_size` is `None` for held-out data, which gets no protection."""
     if isinstance(data, tf.data.Dataset):
         return _from_dataset(data, declared_size)
     if isinstance(data, tuple | Mapping) or _is_array(data):
@@ -177,7 +178,7 @@ def _dtype_of(array: NDArray[Any]) -> tf.DType:
 
 def _from_dataset(dataset: tf.data.Dataset, declared_size: int | None) -> Source:
     """Reads the data set once, into memory."""
-    refuse_unfit_pipeline(dataset)
+    refuse_unfit_pipeline(dataset, is_private=declared_size is not None)
     leaves = tf.nest.flatten(dataset.element_spec)
     fixed = all(leaf.shape.is_fully_defined() for leaf in leaves)
     parts: list[Columns] = [[] for _ in leaves]

@@ -6,8 +6,9 @@ from typing import Any
 from tf_idp.privacy import encoding
 from tf_idp.privacy.budgets import Name, is_protected
 from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError
-from tf_idp.privacy.ledger import Ledger, Run
+from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.plan import Plan, guarantees, plan_to_data
+from tf_idp.privacy.runs import Run, new_id
 from tf_idp.privacy.statement import NOT_PRIVATE, Guarantee, in_words
 
 _FORMAT, _VERSION = "tf_idp.account", 1
@@ -21,7 +22,8 @@ class Account:
         self.plan = plan
         self._is_shared = ledger is not None
         self._ledger = Ledger() if ledger is None else ledger
-        self._unstarted = Run(plan)
+        self._unstarted, self._stretch = Run(plan), new_id()
+        self._was_shared = False
 
     @property
     def run(self) -> Run:
@@ -30,6 +32,15 @@ class Account:
     @property
     def seeded(self) -> bool:
         return any(run.seeded for run in self._ledger._runs.values())
+
+    @property
+    def has_left_shared_ledger(self) -> bool:
+        """Whether this is a copy of a model that had a shared ledger, and has none itself."""
+        return self._was_shared and not self._is_shared
+
+    @property
+    def charged_steps(self) -> int:
+        return sum(run.steps for run in self._ledger._runs.values())
 
     def epsilon(self, name: Name) -> float:
         return self._ledger._epsilon(name)
@@ -40,7 +51,7 @@ class Account:
     def admit(self) -> None:
         """Raises unless the rest of the plan may run."""
         self._require_a_step()
-        self._ledger._admit(dataclasses.replace(self.run, steps=self.plan.steps))
+        self._ledger._admit(self.run.extended(new_id(), self.plan.steps))
 
     def charge(self, step: int, *, seeded: bool) -> None:
         """Charges step number `step`, counted from 0, which must be the next one."""
@@ -51,34 +62,53 @@ class Account:
                 f"This batch was drawn for step {step}, but the run is at step {run.steps}. "
                 "Train a model from one thread at a time."
             )
-        self._ledger._charge(dataclasses.replace(run, steps=step + 1, seeded=run.seeded or seeded))
+        if run.stretches.get(self._stretch, range(step)).stop != step:
+            self._stretch = new_id()  # Another copy of the model took the steps in between.
+        run = dataclasses.replace(run, seeded=run.seeded or seeded)
+        self._ledger._charge(run.extended(self._stretch, step + 1))
 
     def inherit(self, earlier: "Account") -> None:
         """Takes over what a model spent before it was compiled again."""
         if not self._is_shared:
             earlier._ledger._absorb(self._ledger)
             self._ledger, self._is_shared = earlier._ledger, earlier._is_shared
+        self._was_shared |= earlier._was_shared
         self._merge(earlier._ledger, earlier.run.id, earlier.plan)
 
     def to_json(self) -> str:
-        ledger = self._ledger._to_data()
-        data = {"format": _FORMAT, "version": _VERSION, "run": self.run.id, "ledger": ledger}
+        data = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "run": self.run.id,
+            "shared": self._is_shared or self._was_shared,
+            "ledger": self._ledger._to_data(),
+        }
         return encoding.dumps(data)
 
-    def restore(self, text: bytes) -> None:
-        """Adds what a checkpoint had spent."""
+    @classmethod
+    def from_json(cls, text: bytes) -> "Account | None":
+        """What a checkpoint had spent, for a live account to inherit; `None` if nothing."""
         data = encoding.loads(text, "checkpoint's ledger")
         with encoding.reading(data, "checkpoint's ledger", _FORMAT, _VERSION):
-            stored, run_id = data["ledger"], str(data["run"])
+            stored, run_id, was_shared = data["ledger"], str(data["run"]), bool(data["shared"])
         ledger = Ledger._from_data(stored)
-        run = ledger._runs.get(run_id)
-        self._merge(ledger, run_id, run.plan if run else None)
+        if not ledger._runs:
+            return None
+        account = cls((ledger._runs.get(run_id) or list(ledger._runs.values())[-1]).plan)
+        account._ledger, account._was_shared = ledger, was_shared
+        account._unstarted = Run(account.plan, id=run_id)
+        return account
+
+    def restore(self, stored: "Account") -> None:
+        """Adds what a checkpoint had spent."""
+        self._was_shared |= stored._was_shared
+        self._merge(stored._ledger, stored.run.id, stored.plan)
 
     def statement(self) -> tuple[str, dict[str, Any]]:
         """The model's privacy statement, in words and as JSON values."""
         runs = list(self._ledger._runs.values()) or [self.run]
         rows, notes = self._certified(runs)
-        planned = sum(run.plan.steps for run in runs)
+        planned = sum(max(run.plan.steps, run.steps) for run in runs)
         protected = any(is_protected(g) for run in runs for g in run.plan.groups.values())
         data = {
             "format": _STATEMENT_FORMAT,
@@ -108,7 +138,7 @@ class Account:
         When to stop, and what to run next, may have depended on earlier results. Only what was
         fixed beforehand can be certified, so the steps actually taken do not lower the figure.
         """
-        if len(runs) == 1:
+        if len(runs) == 1 and not runs[0].has_forked:
             return guarantees(runs[0].plan), []
         try:
             self._ledger._admit(runs[-1])
@@ -122,9 +152,9 @@ class Account:
             Guarantee(name, group.size, group.epsilon, group.epsilon, group.delta or 0.0)
             for name, group in self._ledger._budgets.items()
         ]
-        return rows, [f"The figures are lifetime budgets, which cover {len(runs)} runs together."]
+        return rows, ["The figures are lifetime budgets, which cover several runs together."]
 
-    def _merge(self, ledger: Ledger, run_id: str, plan: Plan | None) -> None:
+    def _merge(self, ledger: Ledger, run_id: str, plan: Plan) -> None:
         self._ledger._absorb(ledger)
         if plan == self.plan and self.run.steps == 0:
             self._unstarted = Run(self.plan, id=run_id)

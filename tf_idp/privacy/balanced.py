@@ -37,7 +37,7 @@ def balanced(request: Request, balance: float) -> list[Phase]:
     tilt = max(0.0, 1 - 1 / mean_surplus)
 
     # The early phase leaves the model leaning towards the relaxed groups. Equal influence would
-    # not undo that in time, so they get less than the strictest group, the more so the more it leans.
+    # not undo that in time, so they get less than the strictest group, in step with the lean.
     evened = 1 - min(tilt, _MOST_HANDICAP) * (1 - 1 / surplus)
     evenness = min(1.0, 2 * balance)
     late = needed.max() / (surplus ** (1 - evenness) * evened**evenness)

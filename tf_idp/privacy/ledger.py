@@ -12,7 +12,6 @@ for plans that were all fixed in advance.
 
 import dataclasses
 import math
-import secrets
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -22,23 +21,11 @@ from tf_idp.privacy.accountant import epsilon_and_order, rdp_at
 from tf_idp.privacy.budgets import Group, Name, checked_groups, listed
 from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError
 from tf_idp.privacy.orders import GaussianSteps, epsilon_at
-from tf_idp.privacy.plan import Plan, delta_of, plan_from_data, plan_to_data, steps_met_by
+from tf_idp.privacy.plan import Plan, delta_of
+from tf_idp.privacy.runs import Run
 
 _FORMAT, _VERSION = "tf_idp.ledger", 1
 _LOCK = threading.RLock()
-
-
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """The charged steps of one plan. They expand to typed events for each group."""
-
-    plan: Plan
-    steps: int = 0
-    seeded: bool = False
-    id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(16))
-
-    def met_by(self, name: Name) -> list[GaussianSteps]:
-        return list(steps_met_by(self.plan, name, self.steps)) if name in self.plan.groups else []
 
 
 class Ledger:
@@ -127,7 +114,7 @@ class Ledger:
             name: dataclasses.replace(group, delta=delta_of(plan, name))
             for name, group in plan.groups.items()
         }
-        whole = Run(plan, plan.steps, id="")
+        whole = Run(plan).extended("", plan.steps)
         orders = self._orders or {
             name: _lifetime_order(whole.met_by(name), group) for name, group in budgets.items()
         }
@@ -143,10 +130,7 @@ class Ledger:
             elif other._runs:
                 self._budgets = _stricter(self._budgets, other._budgets)
             for run in other._runs.values():
-                known = self._runs.get(run.id, run)
-                self._runs[run.id] = dataclasses.replace(
-                    known, steps=max(known.steps, run.steps), seeded=known.seeded or run.seeded
-                )
+                self._runs[run.id] = self._runs.get(run.id, run).merged(run)
 
     def _to_data(self) -> dict[str, Any]:
         with _LOCK:
@@ -155,10 +139,7 @@ class Ledger:
                 "version": _VERSION,
                 "groups": encoding.groups_to_data(self._budgets),
                 "orders": [self._orders[name] for name in self._budgets] if self._orders else [],
-                "runs": [
-                    {"id": r.id, "steps": r.steps, "seeded": r.seeded, "plan": plan_to_data(r.plan)}
-                    for r in self._runs.values()
-                ],
+                "runs": [run.to_data() for run in self._runs.values()],
             }
 
     @classmethod
@@ -170,10 +151,7 @@ class Ledger:
                     name: arguments.number("order", order, "more than 1", lambda v: 1 < v < 1e6)
                     for name, order in zip(ledger._budgets, data["orders"], strict=True)
                 }
-            for row in data["runs"]:
-                steps = arguments.count("steps", row["steps"])
-                run = Run(plan_from_data(row["plan"]), steps, bool(row["seeded"]), str(row["id"]))
-                ledger._runs[run.id] = run
+            ledger._runs = {run.id: run for run in map(Run.from_data, data["runs"])}
         return ledger
 
 

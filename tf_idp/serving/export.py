@@ -34,8 +34,9 @@ def export(
         raise ValueError(f"{path} is not a local folder. Export locally, then copy the version.")
     if not model.built:
         raise ValueError("The model has no weights yet. Train it before you export it.")
-    checks.refuse(checks.adapted_findings(model, optimizer._public_layers))
+    checks.refuse(checks.adapted_findings(all_layers(model), optimizer._public_layers))
     lineage.enter(model, optimizer._account)
+    optimizer._refuse_uncharged_steps()
     words, data = optimizer._account.statement()
     if input_signature is None:
         specs = _input_specs(model, optimizer._workshop.input_spec)

@@ -61,6 +61,7 @@ class PoissonBatches:
         self._plan = plan
         self._source = open_source(data, sum(group.size for group in plan.groups.values()))
         self._maker = ExampleMaker(self._source, transform)
+        self._maker.refuse_shared_state()
         self._members = find_members(self._source, plan.groups, membership)
         self._rates = [_in_order(plan, phase.sample_rates) for phase in plan.phases]
         self._capacity = max(sampling.usual_capacity(self._members, r) for r in self._rates)

@@ -24,20 +24,22 @@ def refuse(findings: Sequence[str]) -> None:
         raise PrivacyError(f"This model cannot be trained privately as it is:{lines}")
 
 
-def layer_findings(model: keras.Model, public_layers: Collection[str]) -> list[str]:
-    """What the layers' types and settings show."""
+def layer_findings(
+    model: keras.Model, public_layers: Collection[str], in_transform: Sequence[keras.Layer]
+) -> list[str]:
+    """What the types and settings of the model's and the transform's layers show."""
     problems = [(layer, _problem(layer)) for layer in all_layers(model)]
     found = [f"{_named(layer)} {problem}" for layer, problem in problems if problem]
-    return found + adapted_findings(model, public_layers)
-
-
-def adapted_findings(model: keras.Model, public_layers: Collection[str]) -> list[str]:
-    layers = all_layers(model)
+    layers = [*all_layers(model), *in_transform]
     if unknown := sorted(set(public_layers) - {layer.name for layer in layers}):
         raise ValueError(
             f"public_layers has {listed(unknown)}, but the model has no such layer. Pass the "
             "layers themselves, or their names."
         )
+    return found + adapted_findings(layers, public_layers)
+
+
+def adapted_findings(layers: Sequence[keras.Layer], public_layers: Collection[str]) -> list[str]:
     public = {
         id(inner) for layer in layers if layer.name in public_layers for inner in all_layers(layer)
     }
@@ -62,8 +64,12 @@ def traced_findings(forward: Forward, traced: Any, spec: Example) -> list[str]:
         "Remove that update, or make it only when training is false."
         for target in [*sorted(forward.written - explained), *raw_writes(traced)]
     ]
-    if ops := randomness.public_randomness(traced):
+    if ops := randomness.public_randomness(randomness.nodes(traced)):
         found.append("The model " + PUBLIC_RANDOMNESS.format(ops=", ".join(ops)))
+    if randomness.calls_python(traced) and randomness.draws_in_python(
+        lambda: _mixes_records(forward, spec[0])
+    ):
+        found.append("The model " + PUBLIC_RANDOMNESS.format(ops="Python's or NumPy's generator"))
     if not known and not found and _mixes_records(forward, spec[0]):
         found.append(
             "The model mixes records: one record's output changes with the others in its batch. "

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 def checked_path(
-    model: keras.Model, optimizer: "PrivateOptimizer", spec: Example
+    model: keras.Model,
+    optimizer: "PrivateOptimizer",
+    spec: Example,
+    in_transform: Sequence[keras.Layer],
 ) -> tuple[Forward, paths.Choice]:
     """Builds and checks the model, and chooses how to get its per-record gradients."""
     forward = Forward(model)
@@ -29,9 +32,9 @@ def checked_path(
         mapped = Mapped(forward, spec, loss_scale=scale, fast=fast)
     except Exception:
         # A finding is the likely cause, and comes with a remedy.
-        checks.refuse(checks.layer_findings(model, optimizer._public_layers))
+        checks.refuse(checks.layer_findings(model, optimizer._public_layers, in_transform))
         raise
-    findings = checks.layer_findings(model, optimizer._public_layers)
+    findings = checks.layer_findings(model, optimizer._public_layers, in_transform)
     checks.refuse(findings + checks.traced_findings(forward, mapped.traced, spec))
     if not model.trainable_weights:
         raise ValueError("The model has no trainable weights. Unfreeze some of its layers.")
@@ -41,8 +44,14 @@ def checked_path(
 class CompiledStep:
     """A checked model's step and logs, traced once for each padded size."""
 
-    def __init__(self, model: keras.Model, optimizer: "PrivateOptimizer", spec: Example) -> None:
-        forward, choice = checked_path(model, optimizer, spec)
+    def __init__(
+        self,
+        model: keras.Model,
+        optimizer: "PrivateOptimizer",
+        spec: Example,
+        in_transform: Sequence[keras.Layer],
+    ) -> None:
+        forward, choice = checked_path(model, optimizer, spec, in_transform)
         if not optimizer.built:
             optimizer.build(model.trainable_weights)
 
@@ -81,11 +90,16 @@ class CompiledStep:
         return self._by_shape[shape](*inputs)
 
 
-def compiled_step(model: keras.Model, optimizer: "PrivateOptimizer", spec: Example) -> CompiledStep:
+def compiled_step(
+    model: keras.Model,
+    optimizer: "PrivateOptimizer",
+    spec: Example,
+    in_transform: Sequence[keras.Layer],
+) -> CompiledStep:
     kept = optimizer._workshop.compiled
     if kept is None or kept.key != CompiledStep.key_of(model, spec):
-        kept = optimizer._workshop.compiled = CompiledStep(model, optimizer, spec)
+        kept = optimizer._workshop.compiled = CompiledStep(model, optimizer, spec, in_transform)
     else:
-        checks.refuse(checks.layer_findings(model, optimizer._public_layers))
+        checks.refuse(checks.layer_findings(model, optimizer._public_layers, in_transform))
     optimizer._workshop.input_spec = spec[0]
     return kept

@@ -5,20 +5,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_idp.mechanism import randomness
 from tf_idp.mechanism.sources import Source, call_on_record
 from tf_idp.privacy import arguments
 from tf_idp.privacy.errors import PrivacyError
+from tf_idp.training.layers import noting_layers
 from tf_idp.training.scope import RecordScope
 
 # (x,), (x, y) or (x, y, sample_weight), each of which may be nested.
 Example = tuple[Any, ...]
 
 PUBLIC_RANDOMNESS = (
-    "draws random numbers from a stream that others can replay ({ops}). Remove seed= from "
-    "tf.random calls and use no tf.random.Generator; Keras's random layers are fine as they are."
+    "draws random numbers from a stream that others can replay ({ops}). Use Keras's random layers, "
+    "keras.random, or tf.random functions without seed=."
 )
 
 
@@ -27,6 +29,7 @@ class ExampleMaker:
 
     Attributes:
         spec: The specs of one example.
+        layers: The Keras layers that the transform calls.
     """
 
     def __init__(self, source: Source, transform: Callable[..., Any] | None) -> None:
@@ -36,19 +39,19 @@ class ExampleMaker:
         written: list[str] = []
 
         def make(row: Sequence[tf.Tensor], seed: tf.Tensor) -> Example:
-            randomness.forget_global_seed()
             record = source.record(row)
-            with RecordScope(seed) as scope:
+            with randomness.without_global_seed(), RecordScope(seed) as scope:
                 result = record if transform is None else call_on_record(transform, record)
             written.extend(variable.path for variable in scope.written.values())
             return _as_example(result)
 
-        autograph = transform is not None and _first_trace(source, transform)
+        with noting_layers() as self.layers:
+            autograph = transform is not None and _first_trace(source, transform)
         self._one = tf.function(make, autograph=autograph).get_concrete_function(
             source.column_specs, tf.TensorSpec([2], tf.int32)
         )
         self.spec = tf.nest.map_structure(_fixed_spec, self._one.structured_outputs)
-        _refuse_shared_state(self._one, written)
+        self._written = written
         self._vectorizes = transform is not None and self._can_vectorize()
 
     def examples(
@@ -71,6 +74,32 @@ class ExampleMaker:
         if class_weight:
             return (*examples, _class_weights(examples[1], class_weight))
         return examples
+
+    def refuse_shared_state(self) -> None:
+        """Raises if one record could change the example of another."""
+        ops = randomness.public_randomness(randomness.nodes(self._one))
+        if randomness.calls_python(self._one) and self._is_random_in_python():
+            ops.append("Python's or NumPy's generator")
+        if ops:
+            raise PrivacyError("transform " + PUBLIC_RANDOMNESS.format(ops=", ".join(ops)))
+        if writes := [*self._written, *raw_writes(self._one)]:
+            raise PrivacyError(
+                f"transform writes to state ({', '.join(writes)}), through which one record could "
+                "change the others. Make it a function of its record alone."
+            )
+
+    def _is_random_in_python(self) -> bool:
+        """Tries a few records twice, since no graph shows what a Python function does."""
+        columns = self._source.tensors(self._source.fetch(np.arange(min(self._source.size, 16))))
+        seed, results = tf.zeros([2], tf.int32), []
+
+        def attempt() -> None:
+            examples = [self._one(row, seed) for row in zip(*columns, strict=True)]
+            results.append([tf.io.serialize_tensor(v).numpy() for v in tf.nest.flatten(examples)])
+
+        if randomness.draws_in_python(attempt) or randomness.draws_in_python(attempt):
+            return True
+        return results[0] != results[1] and not randomness.has_random_ops(self._one)
 
     def weighted_spec(self, class_weight: Mapping[int, float] | None) -> Example:
         """The specs of one example, with the sample weight that `class_weight` adds."""
@@ -164,16 +193,6 @@ def raw_writes(function: Any) -> list[str]:
     """The ops in a concrete function that change a `tf.Variable` or a lookup table."""
     writing = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "LookupTableInsert")
     return sorted({node.op for node in randomness.nodes(function) if node.op.startswith(writing)})
-
-
-def _refuse_shared_state(function: Any, written: Sequence[str]) -> None:
-    if ops := randomness.public_randomness(function):
-        raise PrivacyError("transform " + PUBLIC_RANDOMNESS.format(ops=", ".join(ops)))
-    if writes := [*written, *raw_writes(function)]:
-        raise PrivacyError(
-            f"transform writes to state ({', '.join(writes)}), through which one record could "
-            "change the others. Make it a function of its record alone."
-        )
 
 
 def _class_weights(labels: tf.Tensor, class_weight: Mapping[int, float]) -> tf.Tensor:

@@ -56,7 +56,6 @@ class Forward:
         self, example: Example, seed: tf.Tensor, stand_ins: Sequence[tuple[Any, tf.Tensor]]
     ) -> Outcome:
         """One record's outcome. `stand_ins` pairs variables with tensors to read in their place."""
-        randomness.forget_global_seed()
         example = _as_batch(example)
         with self._scope(seed, stand_ins) as scope:
             predictions = self.predict(example[0])
@@ -71,7 +70,6 @@ class Forward:
         Also returns what the loss was given of the model's output. The caller must prove that
         these tensors keep records apart.
         """
-        randomness.forget_global_seed()
         with self._scope(seed, stand_ins) as scope:
             predictions = self.predict(examples[0])
         if scope.losses:
@@ -84,7 +82,6 @@ class Forward:
 
         @tf.autograph.experimental.do_not_convert
         def one(record: tuple[Example, list[dict[str, tf.Tensor]], tf.Tensor]) -> Outcome:
-            randomness.forget_global_seed()
             example, rows = _as_batch(record[:2])
             for row in rows:
                 vars(row[""]).update({key: row[key] for key in _CARRIED if key in row})
@@ -101,7 +98,11 @@ class Forward:
         self, seed: tf.Tensor, stand_ins: Sequence[tuple[Any, tf.Tensor]]
     ) -> Iterator[RecordScope]:
         totals = [(each, tf.zeros(each.shape, each.dtype)) for each in self._additive_variables()]
-        with RecordScope(seed, [*stand_ins, *totals]) as scope, self._penalties_left_out():
+        with (
+            randomness.without_global_seed(),
+            RecordScope(seed, [*stand_ins, *totals]) as scope,
+            self._penalties_left_out(),
+        ):
             yield scope
 
     def _outcome(self, scope: RecordScope, example: Example, predictions: Any) -> Outcome:

@@ -1,7 +1,8 @@
 """Makes `compile` with one of our optimizers install private training on that model.
 
 Keras hands an optimizer only the batch's gradient, so an optimizer alone cannot clip each record.
-This is the only change made to Keras, and it leaves models with other optimizers as they are.
+`load_weights` is watched as well, because Keras skips a file's ledger when the model has no private
+optimizer yet. These are the only changes made to Keras, and other models behave as before.
 """
 
 import copy
@@ -13,13 +14,32 @@ from typing import Any, NoReturn
 import keras
 
 from tf_idp.privacy.errors import PrivacyError
-from tf_idp.training import lineage
+from tf_idp.training import checkpoints, lineage
 from tf_idp.training.fit import private_fit
 
 _INSTALLED: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
 def install(optimizer_class: type) -> None:
+    _wrap_compile(optimizer_class)
+    _wrap_load_weights(optimizer_class)
+
+
+def _wrap_load_weights(optimizer_class: type) -> None:
+    original = keras.Model.load_weights
+
+    @functools.wraps(original)
+    def load_weights(model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(model, filepath, *args, **kwargs)
+        is_private = isinstance(getattr(model, "optimizer", None), optimizer_class)
+        if not is_private and (stored := checkpoints.account_in(filepath)):
+            lineage.mark_loaded(model, stored)
+        return result
+
+    keras.Model.load_weights = load_weights
+
+
+def _wrap_compile(optimizer_class: type) -> None:
     # Setting `keras.Model.compile` would make `load_model` take it for a user's own override.
     owner: Any = next(kind for kind in keras.Model.__mro__ if "compile" in vars(kind))
     original = owner.compile
@@ -62,9 +82,14 @@ def _uninstall(model: keras.Model) -> None:
 
 def _reduced(loss: Any) -> Any:
     """A loss that yields one number. TF Privacy's users are used to passing `reduction="none"`."""
+    if isinstance(loss, keras.losses.Circle) or loss in ("circle", keras.losses.circle):
+        raise PrivacyError(
+            "The circle loss compares the records of a batch, so a record alone would have no "
+            "gradient. Use a loss of one record."
+        )
     reduction = getattr(loss, "reduction", "")
     if reduction == "mean_with_sample_weight":
-        raise ValueError(
+        raise PrivacyError(
             "A loss with reduction='mean_with_sample_weight' divides by the batch's weights, which "
             "ties its records together. Use the default reduction."
         )

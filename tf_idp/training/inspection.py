@@ -68,7 +68,7 @@ def check_model(model: keras.Model, batches: PoissonBatches) -> ModelCheck:
     if not isinstance(batches, PoissonBatches):
         raise TypeError(f"batches is a {type(batches).__name__}. Pass a tf_idp.PoissonBatches.")
     spec, rng = batches._maker.spec, np.random.default_rng(0)
-    forward, choice = checked_path(model, optimizer, spec)
+    forward, choice = checked_path(model, optimizer, spec, batches._maker.layers)
     examples = tf.nest.map_structure(lambda each: synthetic(each, _RECORDS, rng), spec)
     seeds = tf.constant(rng.integers(0, 2**31, (_RECORDS, 2)), tf.int32)
 
@@ -82,7 +82,7 @@ def check_model(model: keras.Model, batches: PoissonBatches) -> ModelCheck:
         return clipped_sum(gradients, tf.constant(shares * norms), tf.ones(_RECORDS, tf.float64))[0]
 
     expected, found = shares @ rows, _flat(private_sum(examples, seeds))
-    error = float(np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30))
+    error = float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-30))
     is_half = "16" in model.compute_dtype or any(
         "16" in each.compute_dtype for each in model.layers
     )

@@ -1,6 +1,9 @@
 """Walks a model's layers. Keras has a public list only for the top level."""
 
+import contextlib
+import sys
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import keras
@@ -39,3 +42,25 @@ def is_builtin(layer: keras.Layer) -> bool:
         return False
     activation = getattr(layer, "activation", None)
     return activation is None or from_keras(activation)
+
+
+@contextlib.contextmanager
+def noting_layers() -> Iterator[list[keras.Layer]]:
+    """Collects the layers that this thread calls. A function has no list of those it uses."""
+    called: list[keras.Layer] = []
+
+    def note(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and frame.f_code.co_name == "__call__":
+            layer = frame.f_locals.get("self")
+            if isinstance(layer, keras.Layer) and not any(layer is each for each in called):
+                called.append(layer)
+
+    profiler = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        yield called
+    finally:
+        enable = getattr(profiler, "enable", None)  # cProfile cannot be set like a function.
+        sys.setprofile(None if enable else profiler)
+        if enable:
+            enable()

@@ -26,3 +26,11 @@ def mark_trained(model: keras.Model, account: Account) -> None:
     for layer in all_layers(model):
         if layer.trainable_weights:
             _ACCOUNTS[layer] = account
+
+
+def mark_loaded(model: keras.Model, account: Account) -> None:
+    """Frozen layers too, since a file does not say which were trained before they were frozen."""
+    enter(model, account)
+    for layer in all_layers(model):
+        if layer.weights:
+            _ACCOUNTS[layer] = account

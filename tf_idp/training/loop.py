@@ -55,10 +55,18 @@ class Loop:
         self._class_weight = batches._maker.checked_class_weight(class_weight)
         self.account = optimizer._account
         spec = batches._maker.weighted_spec(self._class_weight)
-        self._compiled = compiled_step(model, optimizer, spec)
+        self._compiled = compiled_step(model, optimizer, spec, batches._maker.layers)
         lineage.enter(model, self.account)
+        optimizer._refuse_uncharged_steps()
         self.account.admit()
         lineage.mark_trained(model, self.account)
+        if self.account.has_left_shared_ledger:
+            warnings.warn(
+                "This model was saved or copied from one with a shared Ledger, which will not see "
+                "its further steps. Compile it with an optimizer that has ledger= again.",
+                PrivacyWarning,
+                stacklevel=3,
+            )
 
         plan = optimizer.plan
         self._settings = [Settings.of(plan, phase, optimizer._importance) for phase in plan.phases]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import keras
-import numpy as np
 
 from tf_idp.mechanism import importance as tails
 from tf_idp.mechanism.randomness import Entropy
@@ -17,10 +16,9 @@ from tf_idp.privacy.budgets import Name, listed
 from tf_idp.privacy.errors import PrivacyError
 from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.plan import Plan
-from tf_idp.training import hook, lineage
+from tf_idp.training import checkpoints, hook, lineage
 from tf_idp.training.compiled import CompiledStep
 
-_LEDGER_KEY = "tf_idp_ledger"
 _GRADIENT_METHODS = ("auto", "vectorized")
 _DEFAULT_IMPORTANCE = tails.BetaTail()
 _TF_PRIVACY_ARGUMENTS = ("l2_norm_clip", "noise_multiplier", "num_microbatches")
@@ -95,10 +93,12 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
 
     def privacy_spent(self) -> dict[Name, float]:
         """Each group's ε so far, with earlier runs of this model or of a shared ledger."""
+        self._refuse_uncharged_steps()
         return self._account.epsilons()
 
     def privacy_statement(self) -> str:
         """What the model guarantees, in plain words. `export` writes the same text."""
+        self._refuse_uncharged_steps()
         return self._account.statement()[0]
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> NoReturn:
@@ -113,6 +113,14 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         if self.loss_scale_factor:  # Keras divides by it, but clipping needed that done earlier.
             gradients = [gradient * self.loss_scale_factor for gradient in gradients]
         super().apply(gradients, variables)
+
+    def _refuse_uncharged_steps(self) -> None:
+        if int(self.iterations) > self._account.charged_steps:
+            raise PrivacyError(
+                "The optimizer has taken more steps than its ledger shows, so it was restored from "
+                "a format without the ledger, such as tf.train.Checkpoint or a legacy .h5 file. "
+                "Save and resume with .keras or .weights.h5 files."
+            )
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
@@ -131,16 +139,18 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        store[_LEDGER_KEY] = np.frombuffer(self._account.to_json().encode(), np.uint8)
+        store[checkpoints.LEDGER_KEY] = checkpoints.encoded(self._account)
 
     def load_own_variables(self, store: Any) -> None:
         keys = list(store.keys())
+        if checkpoints.LEDGER_KEY not in keys:
+            return  # Starting weights from plain training, whose optimizer state is not ours.
+        keys.remove(checkpoints.LEDGER_KEY)
         model = self._workshop.model() if self._workshop.model else None
-        if _LEDGER_KEY in keys:
-            keys.remove(_LEDGER_KEY)
-            self._account.restore(np.asarray(store[_LEDGER_KEY], np.uint8).tobytes())
+        if stored := checkpoints.decoded(store[checkpoints.LEDGER_KEY]):
+            self._account.restore(stored)
             if model is not None:
-                lineage.mark_trained(model, self._account)
+                lineage.mark_loaded(model, self._account)
         if not self.built and model is not None and len(keys) > len(self.variables):
             self.build(model.trainable_weights)
         super().load_own_variables({key: store[key] for key in keys})

@@ -74,6 +74,8 @@ class Batched:
             stand_ins = list(zip(variables, weights, strict=True))
             outcome, outputs = self._forward.batch(examples, seeds[0], stand_ins)
             loss = tf.reduce_sum(outcome.loss) * self._loss_scale
+        if {id(each.value) for each in variables} & set(map(id, tape.watched_variables())):
+            raise Unproven("a weight is also read as a TensorFlow variable")
         inputs = tf.nest.flatten(examples[0])
         held = record_tensors(inputs, _between(inputs, outputs), records)
         if not all(each.name in held and each.shape[0] == records for each in outputs):

@@ -23,8 +23,8 @@ _ELEMENTWISE = """
     Abs Add AddN AddV2 Cast ClipByValue Cos Elu Equal Erf Erfc Exp Expm1 Floor Greater GreaterEqual
     Identity LeakyRelu Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul
     MulNoNan Neg NotEqual Pow RealDiv DivNoNan Reciprocal Relu Relu6 Rsqrt SelectV2 Selu Sigmoid
-    Sign Sin Softplus Softsign Sqrt Square SquaredDifference StopGradient Sub Tanh ZerosLike OnesLike
-    EnsureShape
+    Sign Sin Softplus Softsign Sqrt Square SquaredDifference StopGradient Sub Tanh
+    EnsureShape OnesLike ZerosLike
 """
 _WITHIN_ROWS = """
     AvgPool AvgPool3D BiasAdd BroadcastTo Conv2D Conv3D DepthwiseConv2dNative LogSoftmax MaxPool

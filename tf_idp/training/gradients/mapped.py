@@ -1,7 +1,11 @@
 """The general path: the model is traced for a batch of one record, and mapped over the records.
 
-No layer can thus carry anything from one record to another. A weight's route only changes what the
-map returns: its operation's inputs and output gradients, in place of the weight's gradient.
+No layer can thus carry anything from one record to another, provided that the map itself keeps them
+apart. `tf.vectorized_map` does not for segment sums: it gives each record a range of one long
+result, and an id that is too large lands in the next record's. Those get a loop instead.
+
+A weight's route only changes what the map returns: its operation's inputs and output gradients, in
+place of the weight's gradient.
 """
 
 import contextlib
@@ -20,6 +24,7 @@ from tf_idp.training.gradients.routes import Parts, Route, Unproven
 from tf_idp.training.gradients.tracing import Graph
 from tf_idp.training.layers import all_layers
 
+_CHECKED = "checked_segments"
 _SEED = tf.TensorSpec([2], tf.int32)
 
 
@@ -90,7 +95,7 @@ class Mapped:
 
     def _parts(self, route: Route | None, source: Any, slope: Any) -> Parts:
         def dense(of: Any, found: Any) -> tf.Tensor:
-            value = tf.zeros(of.shape, of.dtype) if found is None else tf.convert_to_tensor(found)
+            value = tf.zeros(of.shape, of.dtype) if found is None else _dense(found, of.shape)
             value = value if self._loss_scale == 1 else widened(value) / self._loss_scale
             return tf.ensure_shape(value, of.shape) if value.shape != of.shape else value
 
@@ -140,6 +145,12 @@ class Mapped:
             for layer in all_layers(model)
         ):
             return "vectorized grouped convolutions fail when they run"
+        if _has_unchecked_segments(self.traced):
+            return (
+                "a vectorized segment sum could carry an id that is out of range to another record"
+            )
+        if any(op.startswith(("StringSplit", "Ragged", "Unicode")) for op in ops):
+            return "text of varying length cannot be vectorized"
         if model.jit_compile and ops & {"While", "StatelessWhile"}:
             return "XLA cannot compile a vectorized loop, as recurrent layers have"
         batch = tf.nest.map_structure(
@@ -157,3 +168,16 @@ class Mapped:
 def _vectorized(function: Callable[..., Any], examples: Example, seeds: tf.Tensor) -> Any:
     one = tf.autograph.experimental.do_not_convert(lambda record: function(*record))
     return tf.vectorized_map(one, (examples, seeds), warn=False)
+
+
+def _dense(gradient: Any, shape: tf.TensorShape) -> tf.Tensor:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    ids = tf.where(gradient.indices < shape[0], gradient.indices, -1)  # Negative ids are dropped.
+    return tf.math.unsorted_segment_sum(gradient.values, ids, shape[0], name=_CHECKED)
+
+
+def _has_unchecked_segments(function: Any) -> bool:
+    return any(
+        "Segment" in node.op and _CHECKED not in node.name for node in randomness.nodes(function)
+    )

@@ -36,7 +36,7 @@ class Route:
     numbers: int = 0
 
     def restored(self, restore: Restore) -> "Route":
-        """The route of a weight whose numbers `restore` picks, in another order, from this one's."""
+        """The route of the weight that `restore` rearranges this one's into."""
         assemble = self.assemble
         return dataclasses.replace(
             self, assemble=lambda *parts: Restored(assemble(*parts), restore)

@@ -30,7 +30,8 @@ def register_gradient_rule(layer_class: type, rule: Rule) -> None:
         rule: Takes the layer, the first argument of its `call` and the gradient of its output, for
             a batch of one record. Returns, by weight name, matrices `(left, right)` of shapes
             [T, D] and [T, P] such that `transpose(left) @ right`, reshaped, is that weight's
-            gradient. Weights that it leaves out are handled as usual.
+            gradient. Weights that it leaves out, and those of inner layers, are
+            handled as usual.
     """
     if not (isinstance(layer_class, type) and issubclass(layer_class, keras.Layer)):
         raise TypeError(f"layer_class is {layer_class!r}. Pass a subclass of keras.Layer.")
@@ -84,7 +85,8 @@ def watching(model: keras.Model) -> Iterator[dict[int, Call]]:
             output = original(*args, **kwargs)
             if args and graph is outermost and not layer.losses:
                 made = Call(layer, args[0], output, frozenset(graph.get_operations()[before:]))
-                calls.update((id(variable), made) for variable in layer.trainable_weights)
+                inner = {id(v) for each in all_layers(layer)[1:] for v in each.trainable_weights}
+                calls.update((id(v), made) for v in layer.trainable_weights if id(v) not in inner)
             return output
 
         return call

@@ -1,0 +1,35 @@
+# Each target sets up what it needs in .venv, from the versions in requirements.lock.
+PYTHON ?= python3
+BIN := .venv/bin
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: example test lint benchmark lock
+
+example: .venv/.installed
+	$(BIN)/python -m examples.diabetes
+
+test: .venv/.installed
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: .venv/.installed
+	$(BIN)/python -m benchmarks.quality
+
+# Needs uv.
+lock:
+	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file requirements.lock
+
+# TF Privacy cannot be installed with its dependencies; the parity test needs only its accountant.
+.venv/.installed: requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"tf_idp needs Python 3.11 or later. Run: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --requirement requirements.lock
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python tensorflow-privacy==0.9.0
+	touch $@

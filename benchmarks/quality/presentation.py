@@ -1,0 +1,105 @@
+"""The results as a docs page and a figure."""
+
+import io
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from scipy import stats
+
+from benchmarks.quality.cells import METHODS, Cell
+from benchmarks.quality.tasks import FASHION, NHANES, Task
+
+_PARTS = ("Overall", "Strict", "Relaxed")
+_INTRODUCTION = (
+    f"""# Results
+
+`make benchmark` writes this page and its figure from `benchmarks/results/quality.jsonl`, and first
+runs whatever that file lacks. [Choosing settings](choosing.md) draws the conclusions.
+
+Figures are test accuracies in per cent: the mean over the seeds ± its standard error. Strict means
+ε = 0.5 and relaxed ε = 4, with δ = 1e-5. INO is the default `BetaTail()`. Uniform is plain DP-SGD at
+the task's strictest ε, so tasks with the same strictest ε share its runs.
+
+| Data | Model | Batch | Steps | Learning rate | Clip norms tried | Seeds |
+| --- | --- | --- | --- | --- | --- | --- |
+"""
+    + "".join(
+        f"| {title} | {model} | {data.batch_size:,} | {data.steps} | {data.learning_rate:g}, momentum "
+        f"0.9 | {', '.join(map(str, data.clip_norms))} | {data.seeds} |\n"
+        for title, model, data in [
+            ("Fashion-MNIST", "tanh CNN, 26,010 weights", FASHION),
+            ("NHANES 2017–18", "logistic regression, 5 features", NHANES),
+        ]
+    )
+    + """
+Every method gets the same tuning: on a data set's first task, with INO and one seed, it takes the
+clip norm with the best overall accuracy on the first half of the held-out records. The figures come
+from the second half (5,000 images; 801 people). Standard errors cover the randomness of training,
+not the choice of test records. Accuracy does not depend on the hardware; on one core of an AMD EPYC
+a Fashion-MNIST run takes about 90 seconds.
+
+![Accuracy of each method on each task](results.png)
+"""
+)
+
+
+class Row(NamedTuple):
+    cell: Cell
+    clip_norm: float
+    accuracies: np.ndarray  # [seed, overall and each group]
+
+
+def page(rows: Sequence[Row]) -> str:
+    sections = [_INTRODUCTION]
+    for task, own in _by_task(rows):
+        parts = _PARTS[: own[0].accuracies.shape[1]]
+        header = ["Method", "INO", "Clip norm", *parts, "INO adds"]
+        lines = [header, ["---"] * len(header), *(_line(row, own) for row in own)]
+        table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        sections.append(f"## {task.title}\n\n{table}")
+    return "\n".join(sections)
+
+
+def figure(rows: Sequence[Row]) -> bytes:
+    tasks = _by_task(rows)
+    methods = [list(dict.fromkeys(row.cell.method for row in own)) for _, own in tasks]
+    drawing = Figure((9, 10), layout="constrained")
+    panels = drawing.subplots(len(tasks), height_ratios=[len(each) + 0.5 for each in methods])
+    for panel, (task, own), names in zip(panels, tasks, methods, strict=True):
+        for row in own:
+            height = names.index(row.cell.method) + (0.17 if row.cell.ino else -0.17)
+            for part, seeds in enumerate(row.accuracies.T):
+                style = {"color": f"C{part}", "mfc": None if row.cell.ino else "white"}
+                panel.errorbar(seeds.mean(), height, xerr=stats.sem(seeds), fmt="o", **style)
+        for part, baseline in enumerate(own[0].accuracies.mean(axis=0)):
+            panel.axvline(baseline, color=f"C{part}", linestyle=":", linewidth=1)
+        panel.set_yticks(range(len(names)), [METHODS[name] for name in names])
+        panel.set(title=task.title, ylim=(len(names) - 0.5, -0.5))
+    panels[-1].set_xlabel("test accuracy, %")
+    key = {name: {"color": f"C{part}", "marker": "o"} for part, name in enumerate(_PARTS)}
+    key["Without INO"] = {"color": "grey", "marker": "o", "mfc": "white"}
+    key["Uniform without INO"] = {"color": "grey", "linestyle": ":"}
+    handles = [Line2D([], [], **{"linestyle": ""} | style) for style in key.values()]
+    drawing.legend(handles, key, loc="outside upper center", ncols=len(key))
+    file = io.BytesIO()
+    drawing.savefig(file, format="png", dpi=100)
+    return file.getvalue()
+
+
+def _by_task(rows: Sequence[Row]) -> list[tuple[Task, list[Row]]]:
+    return [(task, list(own)) for task, own in itertools.groupby(rows, lambda row: row.cell.task)]
+
+
+def _line(row: Row, others: Sequence[Row]) -> list[str]:
+    cell, means = row.cell, row.accuracies.mean(axis=0)
+    figures = [f"{m:.1f} ± {e:.1f}" for m, e in zip(means, stats.sem(row.accuracies), strict=True)]
+    twins = [
+        each for each in others if cell.ino and each.cell == Cell(cell.task, cell.method, False)
+    ]
+    gains = [f"{gain:+.1f}" for each in twins for gain in means - each.accuracies.mean(axis=0)]
+    about = [METHODS[cell.method], "yes" if cell.ino else "no", f"{row.clip_norm:g}"]
+    return [*about, *figures, " / ".join(gains)]

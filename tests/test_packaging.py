@@ -1,0 +1,40 @@
+"""A wheel and a git URL each give a package that trains outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+
+TRAIN = """
+import keras, numpy as np, tf_idp
+groups = {"all": tf_idp.Group(epsilon=1, size=8)}
+plan = tf_idp.calibrate(groups, delta=1e-5, batch_size=4, epochs=1, l2_norm_clip=1)
+model = keras.Sequential([keras.layers.Dense(1)])
+model.compile(tf_idp.IndividualizedDPKerasSGD(plan), "mse")
+model.fit(tf_idp.PoissonBatches((np.ones((8, 2)), np.ones(8)), plan), verbose=0)
+print(tf_idp.__file__, round(model.optimizer.privacy_spent()["all"], 3))
+"""
+
+
+def run(*command):
+    subprocess.run(list(map(str, command)), check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_an_installed_copy_trains(kind, tmp_path):
+    if kind == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT)
+        (source,) = tmp_path.glob("*.whl")
+    elif shutil.which("git") and (ROOT / ".git").exists():
+        source = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("needs git and a checkout")
+    site = tmp_path / "site"
+    flags = ["--no-deps", "--no-build-isolation", "--no-index", "--target", site]
+    run(sys.executable, "-m", "pip", "install", *flags, source)
+    assert (site / "tf_idp/py.typed").exists()
+    printed = run_python(TRAIN, cwd=tmp_path, env={"PYTHONPATH": str(site)})
+    assert printed.strip() == f"{site / 'tf_idp/__init__.py'} 1.0"

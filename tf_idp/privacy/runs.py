@@ -1,0 +1,79 @@
+"""The charged steps of one plan, over all copies of the model that trains by it."""
+
+import dataclasses
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from tf_idp.privacy import arguments
+from tf_idp.privacy.budgets import Name
+from tf_idp.privacy.orders import GaussianSteps
+from tf_idp.privacy.plan import Plan, plan_from_data, plan_to_data, steps_met_by
+
+
+def new_id() -> str:
+    return secrets.token_hex(16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Steps that have been charged. They expand to typed events for each group.
+
+    Attributes:
+        stretches: Ranges of step numbers, each taken by one live copy of the model. Two copies that
+            go on from one checkpoint take the same steps twice, and both count.
+        seeded: Whether any step had an explicit seed.
+    """
+
+    plan: Plan
+    stretches: Mapping[str, range] = dataclasses.field(default_factory=dict)
+    seeded: bool = False
+    id: str = dataclasses.field(default_factory=new_id)
+
+    @property
+    def steps(self) -> int:
+        """How many steps are charged, which is also the number of the next one."""
+        return sum(map(len, self.stretches.values()))
+
+    @property
+    def has_forked(self) -> bool:
+        return self.steps > max((each.stop for each in self.stretches.values()), default=0)
+
+    def extended(self, stretch: str, stop: int) -> "Run":
+        """With the steps from the next one up to `stop` added. `stretch` is new, or ends here."""
+        start = self.stretches[stretch].start if stretch in self.stretches else self.steps
+        return dataclasses.replace(self, stretches={**self.stretches, stretch: range(start, stop)})
+
+    def merged(self, other: "Run") -> "Run":
+        """Everything that either record of this run knows."""
+        stretches = dict(self.stretches)
+        for key, steps in other.stretches.items():
+            stretches[key] = max(stretches.get(key, steps), steps, key=len)
+        return dataclasses.replace(self, stretches=stretches, seeded=self.seeded or other.seeded)
+
+    def met_by(self, name: Name) -> list[GaussianSteps]:
+        if name not in self.plan.groups:
+            return []
+        events, start = [], 0
+        for phase in steps_met_by(self.plan, name, self.plan.steps):
+            stop = start + phase.steps
+            taken = (range(max(s.start, start), min(s.stop, stop)) for s in self.stretches.values())
+            events.append(phase._replace(steps=sum(map(len, taken))))
+            start = stop
+        return [each for each in events if each.steps]
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "stretches": {key: [each.start, each.stop] for key, each in self.stretches.items()},
+            "seeded": self.seeded,
+            "plan": plan_to_data(self.plan),
+        }
+
+    @classmethod
+    def from_data(cls, data: Any) -> "Run":
+        stretches = {
+            key: range(arguments.count("start", start, 0), arguments.count("stop", stop, start + 1))
+            for key, (start, stop) in dict(data["stretches"]).items()
+        }
+        return cls(plan_from_data(data["plan"]), stretches, bool(data["seeded"]), str(data["id"]))
