@@ -15,14 +15,14 @@ from benchmarks.quality.tasks import FASHION, NHANES, Task
 
 _PARTS = ("Overall", "Strict", "Relaxed")
 _INTRODUCTION = (
-    f"""# Results
+    """# Results
 
 `make benchmark` writes this page and its figure from `benchmarks/results/quality.jsonl`, and first
 runs whatever that file lacks. [Choosing settings](choosing.md) draws the conclusions.
 
 Figures are test accuracies in per cent: the mean over the seeds ± its standard error. Strict means
-ε = 0.5 and relaxed ε = 4, with δ = 1e-5. INO is the default `BetaTail()`. Uniform is plain DP-SGD at
-the task's strictest ε, so tasks with the same strictest ε share its runs.
+ε = 0.5 and relaxed ε = 4, with δ = 1e-5. INO is the default `BetaTail()`. Uniform is plain DP-SGD
+at the task's strictest ε, so tasks with the same strictest ε share its runs.
 
 | Data | Model | Batch | Steps | Learning rate | Clip norms tried | Seeds |
 | --- | --- | --- | --- | --- | --- | --- |

@@ -11,9 +11,9 @@ from tf_idp.mechanism.clipping import Cleaner, Explicit, RecordGradients, Restor
 from tf_idp.mechanism.products import gram_norms, prefers_gram
 
 # Patches are many times larger than their image, so they are made for a few records at a time.
-_PATCH_NUMBERS_ON_CPU, _PATCH_NUMBERS_ON_GPU = 2**21, 2**27
-# With few channels a gather copies single numbers, and an identity filter is faster.
-_MOST_COPIED_BY_FILTER = 64
+_PATCH_NUMBERS_ON_CPU, _PATCH_NUMBERS_ON_GPU = 2**20, 2**27
+# Gathering single numbers is slow, so short rows with few channels are copied by a 0/1 matrix.
+_FEW_CHANNELS, _SHORT_ROW = 4, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +29,6 @@ class Window:
         """[records, images, *space, channels] to [records, positions, filter size × channels]."""
         records, channels = images.shape[0], images.shape[-1]
         images = tf.reshape(images, [-1, *images.shape[2:]])
-        width = math.prod(self.size) * channels
-        if self.dilations == (1, 1) and width <= _MOST_COPIED_BY_FILTER:
-            copier = tf.reshape(tf.eye(width, dtype=images.dtype), [*self.size, channels, width])
-            copied = tf.nn.conv2d(images, copier, self.strides, self.padding)
-            return tf.reshape(copied, [records, -1, width])
         axes = list(zip(self.size, self.strides, self.dilations, output_size, strict=True))
         reads = [s * np.arange(n)[:, None] + d * np.arange(k) for k, s, d, n in axes]
         if self.padding == "SAME":
@@ -43,7 +38,7 @@ class Window:
         done, run = 1, channels
         for axis, length in reversed(list(enumerate(images.shape[1:-1]))):
             index = reads[axis][:, None, :] * done + np.arange(done)[:, None]
-            images = tf.gather(tf.reshape(images, [-1, length * done, run]), index.ravel(), axis=1)
+            images = _picked(tf.reshape(images, [-1, length * done, run]), index.ravel())
             done, run = done * output_size[axis], run * self.size[axis]
         return tf.reshape(images, [records, -1, run])
 
@@ -100,6 +95,15 @@ def convolved_depthwise(window: Window, images: tf.Tensor, slopes: tf.Tensor) ->
     return Explicit(_by_blocks(products, window, images, slopes))
 
 
+def _picked(rows: tf.Tensor, index: np.ndarray) -> tf.Tensor:
+    """`rows[:, index]`, in any shape with the same order of numbers."""
+    _, length, run = rows.shape
+    if run > _FEW_CHANNELS or length * run > _SHORT_ROW:
+        return tf.gather(rows, index.astype(np.int32), axis=1)
+    picker = np.eye(length * run)[:, (run * index[:, None] + np.arange(run)).ravel()]
+    return tf.reshape(rows, [-1, length * run]) @ tf.constant(picker, rows.dtype)
+
+
 def _summed_products(patches: tf.Tensor, slopes: tf.Tensor) -> tf.Tensor:
     return tf.matmul(slopes, patches, transpose_a=True)  # Faster than the other way round.
 
@@ -128,8 +132,8 @@ def _by_blocks(
     )
     result = traced.structured_outputs
     stacked = tf.map_fn(
-        lambda block: traced(block),
-        blocks,
+        lambda index: traced((blocks[0][index], blocks[1][index])),  # A slice needs no copy.
+        tf.range(records // size),
         fn_output_signature=tf.TensorSpec(result.shape, result.dtype),
         parallel_iterations=4,
     )

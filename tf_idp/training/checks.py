@@ -138,7 +138,7 @@ def _mixes_records(forward: Forward, x_spec: Any) -> bool:
         return False  # The model rejects synthetic input, or a batch of three.
     if not np.array_equal(once, again) or not np.isfinite(once).all():
         return False
-    return not np.allclose(once, beside_others, rtol=0, atol=1e-2 * np.abs(once).max(initial=0))
+    return not np.allclose(once, beside_others, rtol=0, atol=1e-5 * np.abs(once).max(initial=0))
 
 
 def synthetic(spec: tf.TensorSpec, count: int, rng: np.random.Generator) -> tf.Tensor:
