@@ -1,5 +1,6 @@
 import dataclasses
 
+from benchmarks.planted_faults import FAULTS
 from benchmarks.quality import presentation
 from benchmarks.quality.cells import all_cells
 from benchmarks.quality.tasks import TASKS
@@ -25,3 +26,8 @@ def test_a_run_is_kept_and_survives_a_line_cut_short(tmp_path):
     results.add(trial, counts)
     assert results.get(trial)["test"] == counts["test"]
     assert sum(total for _, total in counts["test"]) == 801
+
+
+def test_every_planted_fault_still_has_its_place():
+    for name, fault in FAULTS.items():
+        assert fault["old"] in (ROOT / "tf_idp" / fault["file"]).read_text("utf-8"), name

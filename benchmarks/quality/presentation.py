@@ -28,8 +28,8 @@ at the task's strictest ε, so tasks with the same strictest ε share its runs.
 | --- | --- | --- | --- | --- | --- | --- |
 """
     + "".join(
-        f"| {title} | {model} | {data.batch_size:,} | {data.steps} | {data.learning_rate:g}, momentum "
-        f"0.9 | {', '.join(map(str, data.clip_norms))} | {data.seeds} |\n"
+        f"| {title} | {model} | {data.batch_size:,} | {data.steps} | {data.learning_rate:g}, "
+        f"momentum 0.9 | {', '.join(map(str, data.clip_norms))} | {data.seeds} |\n"
         for title, model, data in [
             ("Fashion-MNIST", "tanh CNN, 26,010 weights", FASHION),
             ("NHANES 2017–18", "logistic regression, 5 features", NHANES),
