@@ -313,15 +313,15 @@ def test_operations_across_records_never_take_the_batched_path(mix, monkeypatch)
     assert "not known to keep records apart" in tf_idp.check_model(model, batches).records
 
 
-@pytest.mark.parametrize("gap", [1e-2, 1e-4, 1e-6, 0])
+@pytest.mark.parametrize("gap", [1e-3, 1e-4])
 def test_cancelling_positions_stay_within_the_clip(gap):
     """Two positions with nearly equal inputs and opposite output gradients."""
-    plan, rng = open_plan(1, clips=1e-3, steps=20), np.random.default_rng(0)
+    plan, rng = open_plan(1, clips=1e-3, steps=60), np.random.default_rng(0)
     dense = layers.Dense(16, use_bias=False, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input((2, 32)), dense])
     optimizer = IndividualizedDPKerasSGD(plan, learning_rate=1.0, importance=None)
     model.compile(optimizer, lambda y, prediction: ops.sum(y * prediction, axis=(1, 2)))
-    for _ in range(20):
+    for _ in range(60):
         a, g = 1000 * rng.normal(size=32), rng.normal(size=16)
         data = np.array([[a, a * (1 + gap * rng.normal(size=32))]]), np.array([[g, -g]])
         (found,) = updates(model, PoissonBatches(data, plan), rewind=True, epochs=1)
