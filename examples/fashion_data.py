@@ -44,7 +44,6 @@ def store_debian_copy(data_dir: Path, most: int | None = None) -> None:
             name: [{"image": x, "label": y} for x, y in zip(images[:most], labels, strict=False)]
             for name, (images, labels) in splits.items()
         },
-        supervised_keys=("image", "label"),
     )
 
 

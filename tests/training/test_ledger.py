@@ -158,6 +158,7 @@ def test_checkpoints_hold_no_training_metrics_or_members(tmp_path):
         batches = tf_idp.PoissonBatches((x, y ^ flip), PLAN, membership)
         history = model.fit(batches, callbacks=[checkpoint], verbose=0).history
         assert history["loss"][0] > 0
+        assert not any(np.any(each) for metric in model.metrics for each in metric.variables)
         with zipfile.ZipFile(tmp_path / name) as archive:
             file = h5py.File(io.BytesIO(archive.read("model.weights.h5")))
         keys = []

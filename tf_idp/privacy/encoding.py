@@ -32,10 +32,11 @@ def reading(data: Any, what: str, format_name: str, newest: int) -> Iterator[Non
     if not isinstance(data, dict) or data.get("format") != format_name:
         raise ValueError(f'This is no {what}: it lacks "format": "{format_name}". Check the file.')
     version = data.get("version")
-    if type(version) is not int or not 1 <= version <= newest:
+    if version not in range(1, newest + 1):
+        is_newer = isinstance(version, int) and version > newest
         raise ValueError(
             f"This {what} has format version {version!r}, and this release reads up to {newest}. "
-            "Upgrade tf_idp."
+            + ("Upgrade tf_idp." if is_newer else "Restore it from a copy.")
         )
     try:
         yield

@@ -1,7 +1,7 @@
 """Training loss and metrics, which are as sensitive as the data.
 
-Keras saves the metrics' variables with the model, so training never writes to them. Their state is
-passed from step to step as plain tensors.
+Keras's `model.export` and TensorFlow's checkpoints save the metrics' variables, so training never
+writes to them. Their state is passed from step to step as plain tensors.
 """
 
 from collections.abc import Sequence
