@@ -29,7 +29,11 @@ def store_debian_copy(data_dir: Path, most: int | None = None) -> None:
 
     if (data_dir / "fashion_mnist" / "3.0.1").is_dir():
         return
-    splits = {name: read_debian_copy(name) for name in ("train", "test")}
+
+    def keyed_records(split: str) -> list[tuple[int, dict[str, object]]]:
+        images, labels = read_debian_copy(split)
+        return [(i, {"image": image, "label": labels[i]}) for i, image in enumerate(images[:most])]
+
     tfds.dataset_builders.store_as_tfds_dataset(
         name="fashion_mnist",
         version="3.0.1",
@@ -40,10 +44,7 @@ def store_debian_copy(data_dir: Path, most: int | None = None) -> None:
                 "label": tfds.features.ClassLabel(num_classes=10),
             }
         ),
-        split_datasets={
-            name: [{"image": x, "label": y} for x, y in zip(images[:most], labels, strict=False)]
-            for name, (images, labels) in splits.items()
-        },
+        split_datasets={split: keyed_records(split) for split in ("train", "test")},
     )
 
 

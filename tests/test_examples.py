@@ -47,7 +47,7 @@ def test_a_tfds_random_access_source(tmp_path):
             {"image": tfds.features.Image(shape=(None, 28, 1)), "label": np.int64}
         ),
         split_datasets={
-            "train": [{"image": x[y:], "label": y} for x, y in zip(images, labels, strict=True)]
+            "train": [(i, {"image": images[i, y:], "label": y}) for i, y in enumerate(labels)]
         },
     )
 
