@@ -139,3 +139,17 @@ def test_the_callback_feeds_history_and_other_callbacks():
 def test_private_batches_are_no_held_out_data():
     with pytest.raises(tf_idp.PrivacyError, match="not private"):
         tf_idp.GroupValidation(small_batches(small_plan()))
+
+
+@pytest.mark.parametrize("regularizer", [None, "l2"])
+def test_the_loss_is_kerass_also_when_confident_or_penalized(regularizer):
+    dense = keras.layers.Dense(3, "softmax", activity_regularizer=regularizer)
+    model = keras.Sequential([keras.Input((3,)), dense])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    found = tf_idp.evaluate_groups(model, (50 * LOGITS, Y)).metrics["all"]["loss"].value
+    assert found == pytest.approx(model.evaluate(50 * LOGITS, Y, verbose=0), rel=1e-5)
+
+
+def test_a_regression_on_zeros_and_ones_is_no_classifier():
+    data = np.array([[-0.2], [0.3], [1.2]]), np.array([0, 0, 1])
+    assert tf_idp.evaluate_groups(passing_through("mse", width=1), data).ranked_by == "loss"

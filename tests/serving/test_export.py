@@ -68,3 +68,17 @@ def test_a_model_without_a_guarantee_is_refused(tmp_path):
     with pytest.raises(tf_idp.PrivacyError, match="not compiled with a tf_idp optimizer"):
         tf_idp.export(model, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_any_column_name_can_be_served(tmp_path):
+    inputs = {key: keras.Input((1,)) for key in ("body fat", "body-fat", "年齢")}
+    model = keras.Model(inputs, layers.Dense(1)(layers.Concatenate()(list(inputs.values()))))
+    model.compile(IndividualizedDPKerasSGD(PLAN), "mse")
+    found = served(
+        tf_idp.export(model, tmp_path),
+        body_fat=[[1.0]],
+        inputs_1_body_fat=[[2.0]],
+        inputs_2=[[3.0]],
+    )
+    expected = model({key: tf.constant([[1.0 + i]]) for i, key in enumerate(inputs)})
+    np.testing.assert_allclose(found["output_0"], expected, rtol=1e-5)

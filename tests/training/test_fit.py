@@ -130,6 +130,13 @@ def subclassed():
     return Subclassed(), ([x, x[::-1]], y), {"loss": "mae"}
 
 
+def unlabelled_output():
+    x, inputs = small_data(10)[0], keras.Input((4,))
+    hidden = layers.Dense(2)(inputs)
+    model = keras.Model(inputs, [layers.Dense(4)(hidden), hidden])
+    return model, (x, [x, None]), {"loss": ["mse", None]}
+
+
 def recurrent():
     stack = [layers.Embedding(5, 3, mask_zero=True), layers.GRU(2, return_sequences=True)]
     model = keras.Sequential([keras.Input((3,), dtype="int32"), *stack, layers.Dense(5, "softmax")])
@@ -139,7 +146,13 @@ def recurrent():
 
 @pytest.mark.parametrize(
     ("make", "xla"),
-    [(functional, False), (subclassed, True), (recurrent, False), (recurrent, True)],
+    [
+        (functional, False),
+        (subclassed, True),
+        (unlabelled_output, False),
+        (recurrent, False),
+        (recurrent, True),
+    ],
 )
 def test_other_kinds_of_model_train_and_log_as_in_keras(make, xla):
     keras.utils.set_random_seed(0)

@@ -32,7 +32,7 @@ def test_a_step_is_charged_before_it_changes_the_weights(monkeypatch):
         seen.append(model.optimizer.privacy_spent())
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(model.optimizer._workshop.compiled, "run", crash)
+    monkeypatch.setattr(model.optimizer._workshop.compiled, "traced_for", lambda *_: crash)
     with pytest.raises(KeyboardInterrupt):
         train(model)
     with pytest.raises(KeyboardInterrupt):
@@ -223,3 +223,45 @@ def test_copies_of_one_run_add_up():
     assert ledger.epsilons()["strict"] > 1.1
     with pytest.raises(tf_idp.PrivacyError, match="several runs"):
         twin.optimizer.privacy_statement()
+
+
+def test_a_model_sees_what_another_spends_on_shared_layers():
+    shared = keras.layers.Dense(2)
+    trained, sibling = small_model(PLAN, shared), small_model(PLAN, shared)
+    train(trained)
+    assert copy.deepcopy(sibling).optimizer.privacy_spent() == HALF
+
+
+def test_an_ensemble_adds_up_its_members_and_leaves_them_alone():
+    members, inputs = [train(small_model(PLAN)) for _ in range(2)], keras.Input((4,))
+    ensemble = keras.Model(inputs, keras.layers.Average()([each(inputs) for each in members]))
+    ensemble.compile(IndividualizedDPKerasSGD(PLAN), "mse")
+    assert ensemble.optimizer.privacy_spent()["strict"] > HALF["strict"]
+    assert [each.optimizer.privacy_spent() for each in members] == [HALF, HALF]
+
+
+def test_sharded_weights_bring_their_ledger(tmp_path):
+    train(small_model(PLAN)).save_weights(tmp_path / "m.weights.json", max_shard_size=0.1)
+    model = small_model()
+    model.load_weights(tmp_path / "m.weights.json")
+    model.compile(IndividualizedDPKerasSGD(PLAN), "mse")
+    assert model.optimizer.privacy_spent() == HALF
+
+
+def test_plain_training_in_between_warns():
+    model = train(small_model(PLAN))
+    model.compile("sgd", "mse")
+    model.fit(*small_data(), verbose=0)
+    with pytest.warns(tf_idp.PrivacyWarning, match="another optimizer"):
+        model.compile(IndividualizedDPKerasSGD(PLAN), "mse")
+
+
+def test_mistakes_in_the_set_up_cost_no_budget():
+    model = train(small_model(PLAN, keras.layers.Dense(2, trainable=False)))
+    model.layers[0].trainable = True
+    with pytest.raises(ValueError, match="Unknown variable"):
+        train(model)
+    texts = tf_idp.PoissonBatches((small_data()[0], ["no"] * 64), PLAN, ["strict", "relaxed"] * 32)
+    with pytest.raises(TypeError, match="Encode the text"):
+        model.fit(texts)
+    assert model.optimizer.privacy_spent() == HALF

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 
 from tf_idp.evaluation.heldout import HeldOut
 from tf_idp.evaluation.report import plan_of
@@ -38,9 +39,9 @@ class GroupValidation(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._scores = self._scores or self._held_out.scorer(self.model)
         scores = self._scores()
-        by_record = [("loss", scores.losses, max)]
+        by_record: list[tuple[str, Any, Any]] = [("loss", scores.losses, np.max)]
         if scores.labels is not None:
-            by_record.append(("accuracy", scores.hits, min))
+            by_record.append(("accuracy", scores.hits, np.min))
         for metric, values, worst in by_record:
             means = {f"val_{metric}_{n}": float(values[r].mean()) for n, r in self._rows.items()}
-            logs.update(means | {f"val_worst_{metric}": worst(means.values())})
+            logs.update(means | {f"val_worst_{metric}": float(worst(list(means.values())))})

@@ -19,9 +19,10 @@ from tf_idp.privacy.errors import PrivacyError
 from tf_idp.privacy.plan import Plan
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.examples import Example, ExampleMaker, unpack
-from tf_idp.training.forward import training_flag
+from tf_idp.training.forward import detached, reattached, training_flag
 
 _BATCH_SIZE = 256
+_REGRESSION_LOSSES = ("mean", "mse", "mae", "mape", "msle", "huber", "log_cosh", "poisson")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +72,9 @@ class HeldOut:
             return {names[0] if names else "all": np.arange(self._source.size)}
         found = grouping.distinct_labels(self._labels)[0]
         if any(label_key(label) is None for label in found):
-            raise ValueError("membership has missing or fractional labels. Name each one's group.")
+            raise ValueError(
+                "membership has labels that are no names. Fill gaps, and use .astype(str)."
+            )
         by_key = {label_key(label): _as_name(label) for label in found}
         if by_key.keys() - set(map(label_key, names)):  # Another split, by sex or site, say.
             names = sorted(by_key.values(), key=lambda name: (isinstance(name, str), name))
@@ -85,9 +88,9 @@ class HeldOut:
 
         def score(columns: Any, seeds: tf.Tensor) -> tuple[tf.Tensor, ...]:
             examples = self._maker.examples(columns, seeds, None)
-            predictions = model(examples[0], **dict.fromkeys(training_flag(model.call), False))
+            losses, predictions = _losses(model, examples)
             chosen = [self._chosen(model, each) for each in (examples[1], predictions)]
-            return _losses(model, examples, predictions), *(c for c in chosen if c is not None)
+            return losses, *(each for each in chosen if each is not None)
 
         traced = tf.function(score, autograph=False).get_concrete_function(
             self._source.batch_specs, tf.TensorSpec([None, 2], tf.int32)
@@ -101,27 +104,31 @@ class HeldOut:
             losses, *pair = (
                 np.concatenate(each).astype(float) for each in zip(*parts, strict=True)
             )
+            if pair and np.isnan(pair[0]).any():
+                raise ValueError("Some held-out labels are NaN. Leave those records out.")
             if len(pair) < 2:
                 return Scores(losses)
-            from_logits = getattr(getattr(model, "loss", None), "from_logits", False)
-            return Scores(losses, *_classified(pair[0], pair[1], from_logits))
+            loss = getattr(model, "loss", None)
+            loss = self._picked(model, loss) if tf.nest.is_nested(loss) else loss
+            return Scores(losses, *_classified(pair[0], pair[1], loss))
 
         return scores
 
     def _chosen(self, model: keras.Model, values: Any) -> tf.Tensor | None:
         """The one output, or target, that class metrics are about."""
+        chosen = self._picked(model, values)
+        return chosen if tf.is_tensor(chosen) and chosen.dtype != tf.string else None
+
+    def _picked(self, model: keras.Model, values: Any) -> Any:
         flat = tf.nest.flatten(values)
-        if self._output is not None:
-            names = getattr(model, "output_names", None) or []
-            known = (
-                values
-                if isinstance(values, Mapping)
-                else {**dict(enumerate(flat)), **dict(zip(names, flat, strict=False))}
-            )
-            if self._output not in known:
-                raise ValueError(f"output is {self._output!r}. Pass one of {listed(known)}.")
-            flat = [known[self._output]]
-        return flat[0] if len(flat) == 1 and flat[0].dtype != tf.string else None
+        if self._output is None:
+            return flat[0] if len(flat) == 1 else None
+        names = getattr(model, "output_names", None) or []
+        by_place = dict(enumerate(flat)) | dict(zip(names, flat, strict=False))
+        known = values if isinstance(values, Mapping) else by_place
+        if self._output not in known:
+            raise ValueError(f"output is {self._output!r}. Pass one of {listed(known)}.")
+        return known[self._output]
 
 
 def _opened(data: Any) -> Source:
@@ -140,30 +147,34 @@ def _as_name(label: Any) -> Name:
     return str(label_key(label)) if isinstance(label, str | bytes) else int(label)
 
 
-def _losses(model: keras.Model, examples: Example, predictions: Any) -> tf.Tensor:
-    """The compiled loss of each record, leaving the model's metrics as they are."""
-    weights = [(each, each.value) for each in model.trainable_weights]
-    masks = {
-        index: each._keras_mask
-        for index, each in enumerate(tf.nest.flatten(predictions))
-        if getattr(each, "_keras_mask", None) is not None
-    }
+def _losses(model: keras.Model, examples: Example) -> tuple[tf.Tensor, Any]:
+    """Each record's compiled loss, and the predictions. The model's metrics stay as they are."""
+
+    def scope() -> keras.StatelessScope:
+        weights = [(each, each.value) for each in model.trainable_weights]
+        return keras.StatelessScope(weights, collect_losses=True)
+
+    def predict(x: Any) -> Any:
+        return model(x, **dict.fromkeys(training_flag(model.call), False))
+
+    with scope() as whole:
+        predictions = predict(examples[0])
 
     @tf.autograph.experimental.do_not_convert
     def one(record: Any) -> tf.Tensor:
-        example, prediction, own_masks = tf.nest.map_structure(lambda value: value[None], record)
-        for index, mask in own_masks.items():
-            tf.nest.flatten(prediction)[index]._keras_mask = mask
+        example, rows = tf.nest.map_structure(lambda value: value[None], record)
         x, y, sample_weight = unpack(example)
         flag = dict.fromkeys(training_flag(model.compute_loss), False)
-        loss = model.compute_loss(x=x, y=y, y_pred=prediction, sample_weight=sample_weight, **flag)
+        with scope():
+            # What layers add to the loss is known for a record only if it passes through alone.
+            own = predict(x) if whole.losses else reattached(rows, like=predictions)
+            loss = model.compute_loss(x=x, y=y, y_pred=own, sample_weight=sample_weight, **flag)
         return tf.reduce_mean(loss)
 
-    with keras.StatelessScope(weights, collect_losses=True):
-        return tf.vectorized_map(one, (examples, predictions, masks), warn=False)
+    return tf.vectorized_map(one, (examples, detached(predictions)), warn=False), predictions
 
 
-def _classified(y: Array, outputs: Array, from_logits: bool) -> tuple[Array, ...]:
+def _classified(y: Array, outputs: Array, loss: Any) -> tuple[Array, ...]:
     """Labels and class probabilities; nothing if the model is no single-label classifier."""
     outputs = outputs[:, None] if outputs.ndim == 1 else outputs
     y = y[:, 0] if y.shape[1:] == (1,) else y
@@ -178,6 +189,10 @@ def _classified(y: Array, outputs: Array, from_logits: bool) -> tuple[Array, ...
     looks_normalized = ((known >= 0) & (known <= 1)).all() and (
         width == 1 or np.allclose(known.sum(axis=1), 1, atol=0.02)
     )
+    from_logits = getattr(loss, "from_logits", False)
+    name = loss if isinstance(loss, str) else getattr(loss, "name", getattr(loss, "__name__", ""))
+    if not looks_normalized and name.lower().startswith(_REGRESSION_LOSSES):
+        return ()
     if from_logits or not looks_normalized:
         outputs = special.expit(outputs) if width == 1 else special.softmax(outputs, axis=1)
     return y.astype(int), np.hstack([1 - outputs, outputs]) if width == 1 else outputs

@@ -28,7 +28,7 @@ _MAY_UNBATCH = ("Unbatch", "FlatMap", "Interleave", "ParallelInterleave")
 def refuse_unfit_pipeline(dataset: tf.data.Dataset, *, is_private: bool) -> None:
     if not all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(dataset.element_spec)):
         raise TypeError(
-            "The data set holds ragged, sparse or nested-dataset values. Map them to dense "
+            "The data set holds None, ragged, sparse or nested-dataset values. Map them to dense "
             "tensors first, as with .to_tensor() or tf.sparse.to_dense."
         )
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:

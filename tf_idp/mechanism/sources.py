@@ -145,6 +145,8 @@ def _from_arrays(data: Any) -> Source:
 
 
 def _as_arrays(value: Any, where: str) -> Any:
+    if value is None:
+        return ()  # A missing target, as a structure without leaves.
     if isinstance(value, Mapping):
         return {key: _as_arrays(item, f"{where}[{key!r}]") for key, item in value.items()}
     if _is_structure(value):

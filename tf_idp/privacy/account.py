@@ -67,9 +67,14 @@ class Account:
         run = dataclasses.replace(run, seeded=run.seeded or seeded)
         self._ledger._charge(run.extended(self._stretch, step + 1))
 
-    def inherit(self, earlier: "Account") -> None:
-        """Takes over what a model spent before it was compiled again."""
-        if not self._is_shared:
+    def inherit(self, earlier: "Account", *, join: bool) -> None:
+        """Takes over what a model or its layers spent under another optimizer.
+
+        With `join`, a fresh account goes on in the earlier one's ledger, so that each sees the
+        other's later steps. A ledger that the user shared is always kept.
+        """
+        is_fresh = join and earlier.charged_steps > 0 and self.charged_steps == 0
+        if not self._is_shared and (earlier._is_shared or is_fresh):
             earlier._ledger._absorb(self._ledger)
             self._ledger, self._is_shared = earlier._ledger, earlier._is_shared
         self._was_shared |= earlier._was_shared
@@ -164,5 +169,5 @@ class Account:
             raise BudgetExhaustedError(
                 f"All {self.plan.steps} steps of the plan have run, so its privacy budget is "
                 "spent. Export the model as it is. To train for longer, calibrate with more "
-                "epochs from the start."
+                "epochs from the start, or train a new model within a shared tf_idp.Ledger."
             )

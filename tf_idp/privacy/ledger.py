@@ -98,8 +98,9 @@ class Ledger:
         if over:
             raise BudgetExhaustedError(
                 f"With what has been spent already, {'; '.join(over)}. Compiling again or loading "
-                "older weights gives no budget back. To run several plans, give each optimizer "
-                "one tf_idp.Ledger(groups=, delta=) with lifetime budgets that cover them all."
+                "older weights gives no budget back. Nor can budgets be raised once a step has "
+                "run: weights keep the strictest that they were trained under. To run several "
+                "plans, make a tf_idp.Ledger(groups=, delta=) for them all before the first."
             )
 
     def _charge(self, run: Run) -> None:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_idp.privacy import encoding
 from tf_idp.storage.versions import publish_next_version
-from tf_idp.training import checks, lineage
+from tf_idp.training import checks
 from tf_idp.training.layers import all_layers
 from tf_idp.training.loop import private_optimizer
 
@@ -35,9 +35,7 @@ def export(
     if not model.built:
         raise ValueError("The model has no weights yet. Train it before you export it.")
     checks.refuse(checks.adapted_findings(all_layers(model), optimizer._public_layers))
-    lineage.enter(model, optimizer._account)
-    optimizer._refuse_uncharged_steps()
-    words, data = optimizer._account.statement()
+    words, data = optimizer._checked_account().statement()
     if input_signature is None:
         specs = _input_specs(model, optimizer._workshop.input_spec)
     else:
@@ -113,6 +111,8 @@ def _named(inputs: Any, record_shape: Any) -> Any:
         own = each.name if each.name and not each.name.startswith("keras_tensor") else None
         keyed = any(isinstance(part, str) for part in path)
         name = "_".join(map(str, path if keyed else [own] if own else ["inputs", *path]))
-        name = re.sub(r"[^A-Za-z0-9_.\-]", "_", name)
+        name = re.sub(r"[^A-Za-z0-9_]", "_", name)
+        if not name[:1].isalpha() or any(name == spec.name for spec in specs):
+            name = f"inputs_{len(specs)}_{name}".rstrip("_")
         specs.append(tf.TensorSpec([None, *record_shape(each)], each.dtype, name))
     return keras.tree.pack_sequence_as(inputs, specs)

@@ -64,6 +64,8 @@ class PoissonBatches:
         self._maker.refuse_shared_state()
         self._members = find_members(self._source, plan.groups, membership)
         self._rates = [_in_order(plan, phase.sample_rates) for phase in plan.phases]
+        self._clip_norms = [_in_order(plan, phase.clip_norms) for phase in plan.phases]
+        self._phase_ends = np.cumsum([phase.steps for phase in plan.phases])
         self._capacity = max(sampling.usual_capacity(self._members, r) for r in self._rates)
 
     @property
@@ -89,41 +91,39 @@ class PoissonBatches:
     ) -> Iterator[Batch]:
         """The batches of the plan's remaining steps, prepared ahead of their use."""
 
-        def assemble(step: Any, phase: Any, columns: Any, seeds: Any, *layout: Any) -> Batch:
-            slots, present, clip_norms = layout
+        number = tf.TensorSpec([], tf.int64)
+        layout = [tf.TensorSpec([None, None], dtype) for dtype in (tf.int64, tf.bool, tf.float64)]
+        specs = [number, tf.TensorSpec([None, 2], tf.int32), *layout, *self._source.batch_specs]
+
+        # `Dataset.from_generator` would do, but it retunes the whole process's memory allocator.
+        @tf.autograph.experimental.do_not_convert
+        def batch_for(step: tf.Tensor) -> Batch:
+            drawn = tf.numpy_function(
+                lambda step: self._draw(int(step), entropy, physical_size),
+                [step],
+                [spec.dtype for spec in specs],
+            )
+            phase, seeds, slots, present, clip_norms, *columns = (
+                tf.ensure_shape(each, spec.shape) for each, spec in zip(drawn, specs, strict=True)
+            )
             examples = self._maker.examples(columns, seeds, class_weight)
             padded = tf.nest.map_structure(lambda values: tf.gather(values, slots), examples)
             return Batch(step, phase, padded, present, clip_norms)
 
-        number = tf.TensorSpec([], tf.int64)
-        signature = (
-            number,
-            number,
-            self._source.batch_specs,
-            tf.TensorSpec([None, 2], tf.int32),
-            *(tf.TensorSpec([None, None], dtype) for dtype in (tf.int64, tf.bool, tf.float64)),
-        )
-        drawn = tf.data.Dataset.from_generator(
-            lambda: self._draws(first_step, entropy, physical_size), output_signature=signature
-        )
-        return iter(drawn.map(tf.autograph.experimental.do_not_convert(assemble)).prefetch(1))
+        return iter(tf.data.Dataset.range(first_step, self._plan.steps).map(batch_for).prefetch(1))
 
-    def _draws(self, first_step: int, entropy: Entropy, physical_size: int) -> Iterator[Any]:
-        end = 0
-        for number, phase in enumerate(self._plan.phases):
-            start, end = end, end + phase.steps
-            clip_norms = _in_order(self._plan, phase.clip_norms)
-            for step in range(max(start, first_step), end):
-                rng = entropy.generator(step, Purpose.SAMPLING)
-                records, groups = sampling.draw(self._members, self._rates[number], rng)
-                capacity = sampling.capacity_for(len(records), self._capacity)
-                shape = sampling.physical_shape(capacity, physical_size)
-                slots, present = sampling.seat(len(records), shape[0] * shape[1], rng)
-                norms = np.where(present, np.append(clip_norms[groups], 0)[slots], 0)
-                columns = self._source.fetch(records) if len(records) else self._filler()
-                seeds = entropy.seeds(step, Purpose.AUGMENTATION, len(columns[0]))
-                layout = (each.reshape(shape) for each in (slots, present, norms))
-                yield step, number, tuple(columns), seeds, *layout
+    def _draw(self, step: int, entropy: Entropy, physical_size: int) -> list[Any]:
+        phase = np.searchsorted(self._phase_ends, step, side="right")
+        rng = entropy.generator(step, Purpose.SAMPLING)
+        records, groups = sampling.draw(self._members, self._rates[phase], rng)
+        capacity = sampling.capacity_for(len(records), self._capacity)
+        shape = sampling.physical_shape(capacity, physical_size)
+        slots, present = sampling.seat(len(records), shape[0] * shape[1], rng)
+        norms = np.where(present, np.append(self._clip_norms[phase][groups], 0)[slots], 0)
+        columns = self._source.fetch(records) if len(records) else self._filler()
+        seeds = entropy.seeds(step, Purpose.AUGMENTATION, len(columns[0]))
+        layout = (each.reshape(shape) for each in (slots, present, norms))
+        return [np.int64(phase), seeds, *layout, *columns]
 
     def _filler(self) -> list[Any]:
         """Something for the slots of an empty batch to hold."""

@@ -1,7 +1,9 @@
 """Where a Keras checkpoint keeps the ledger."""
 
+import glob
 import os
 import zipfile
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -10,7 +12,6 @@ import numpy as np
 from tf_idp.privacy.account import Account
 
 LEDGER_KEY = "tf_idp_ledger"
-_PLACE = f"optimizer/vars/{LEDGER_KEY}"
 
 
 def encoded(account: Account) -> Any:
@@ -21,19 +22,26 @@ def decoded(stored: Any) -> Account | None:
     return Account.from_json(np.asarray(stored, np.uint8).tobytes())
 
 
-def account_in(path: Any) -> Account | None:
-    """The spending in a local `.keras` or `.weights.h5` file, read without an optimizer."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path).endswith((".keras", ".h5")):
-        return None
+def accounts_in(path: Any) -> list[Account]:
+    """The spending in a local checkpoint, nested models' included, read without an optimizer."""
+    if not isinstance(path, str | os.PathLike):
+        return []
+    path = Path(path)
     try:
-        if h5py.is_hdf5(path):
-            return _account_in_weights(path)
+        if path.name.endswith(".weights.json"):
+            shards = glob.escape(path.name.removesuffix(".weights.json")) + "_*.weights.h5"
+            return [account for shard in path.parent.glob(shards) for account in _accounts(shard)]
+        if path.suffix == ".h5":
+            return _accounts(path)
         with zipfile.ZipFile(path) as archive, archive.open("model.weights.h5") as weights:
-            return _account_in_weights(weights)
+            return _accounts(weights)
     except (OSError, KeyError, zipfile.BadZipFile):
-        return None  # Keras has just read it, so it is of another kind.
+        return []  # Keras has just read it, so it is of another kind.
 
 
-def _account_in_weights(file: Any) -> Account | None:
+def _accounts(file: Any) -> list[Account]:
     with h5py.File(file, "r") as weights:
-        return decoded(weights[_PLACE]) if _PLACE in weights else None
+        keys: list[str] = []
+        weights.visit(keys.append)
+        found = [decoded(weights[key]) for key in keys if key.endswith(f"/{LEDGER_KEY}")]
+    return [account for account in found if account is not None]

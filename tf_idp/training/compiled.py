@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import tensorflow as tf
 
+from tf_idp.mechanism import randomness
 from tf_idp.training import checks
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward
@@ -36,6 +37,9 @@ def checked_path(
         raise
     findings = checks.layer_findings(model, optimizer._public_layers, in_transform)
     checks.refuse(findings + checks.traced_findings(forward, mapped.traced, spec))
+    casts = (node for node in randomness.nodes(mapped.traced) if node.op == "Cast")
+    if any(node.attr["SrcT"].type == tf.string.as_datatype_enum for node in casts):
+        raise TypeError("The model or its loss gets text where it needs numbers. Encode the text.")
     if not model.trainable_weights:
         raise ValueError("The model has no trainable weights. Unfreeze some of its layers.")
     return forward, paths.choose(forward, mapped, spec, loss_scale=scale, fast=fast)
@@ -74,11 +78,12 @@ class CompiledStep:
         trainable = [id(variable) for variable in model.trainable_weights]
         return id(model), trainable, spec, model.jit_compile, model.run_eagerly
 
-    def run(
-        self, state: Sequence[tf.Tensor], slots: Slots, settings: Settings, noise_seeds: tf.Tensor
-    ) -> Any:
-        """Takes a step, and returns what `TrainingLogs.update` does."""
-        shape, inputs = tuple(slots.present.shape), (state, slots, settings, noise_seeds)
+    def traced_for(self, *inputs: Any) -> Callable[..., Any]:
+        """The function that takes a step on (state, slots, settings, noise seeds) like these.
+
+        It returns what `TrainingLogs.update` does. Tracing runs nothing, so it costs no budget.
+        """
+        shape = tuple(inputs[1].present.shape)
         if shape not in self._by_shape:
             step = self.step.get_concrete_function(*inputs[1:])
 
@@ -87,7 +92,7 @@ class CompiledStep:
 
             traced = tf.function(logged, autograph=False).get_concrete_function
             self._by_shape[shape] = logged if self._eager else traced(*inputs)
-        return self._by_shape[shape](*inputs)
+        return self._by_shape[shape]
 
 
 def compiled_step(

@@ -144,8 +144,17 @@ class ExampleMaker:
 
 def unpack(example: Example) -> tuple[Any, Any, Any]:
     """(x, y, sample_weight), with `None` for what is missing."""
-    x, y, sample_weight = (*example, None, None)[:3]
+    x, y, sample_weight = map(_with_nones, (*example, (), ())[:3])
     return x, y, sample_weight
+
+
+def _with_nones(value: Any) -> Any:
+    """In an example, an empty tuple stands for `None`, which TensorFlow cannot map over."""
+    if isinstance(value, dict):
+        return {key: _with_nones(item) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple(map(_with_nones, value)) or None
+    return value
 
 
 def _first_trace(source: Source, transform: Callable[..., Any]) -> bool:
@@ -172,7 +181,9 @@ def _as_example(result: Any) -> Example:
             "such data, or a transform that returns it, as transform=lambda r: (r['x'], r['y'])."
         )
 
-    def as_tensor(value: Any) -> tf.Tensor:
+    def as_tensor(value: Any) -> Any:
+        if value is None:
+            return ()
         tensor = tf.convert_to_tensor(value)
         return tf.cast(tensor, keras.config.floatx()) if tensor.dtype == tf.float64 else tensor
 

@@ -47,7 +47,6 @@ def private_fit(model: keras.Model, *args: Any, **kwargs: Any) -> keras.callback
     # Keras only counts this data set's elements; the batches come from `loop`.
     counter = tf.data.Dataset.from_tensors(0.0).repeat(pace.longest_epoch)
     options |= {
-        "x": counter,
         "epochs": epochs,
         "callbacks": [pace, *callbacks],
         "shuffle": False,
@@ -56,7 +55,8 @@ def private_fit(model: keras.Model, *args: Any, **kwargs: Any) -> keras.callback
     }
     model.train_function = pace.run_steps
     try:
-        return type(model).fit(model, **options)
+        del options["x"]
+        return type(model).fit(model, counter, **options)
     finally:
         model.train_function = None
         loop.close()

@@ -74,18 +74,12 @@ class Forward:
             predictions = self.predict(examples[0])
         if scope.losses:
             raise Unproven("a layer adds a loss for the whole batch")
-        outputs = [
-            {"": each}
-            | {key: value for key in _CARRIED if (value := getattr(each, key, None)) is not None}
-            for each in tf.nest.flatten(predictions)
-        ]
+        outputs = detached(predictions)
 
         @tf.autograph.experimental.do_not_convert
         def one(record: tuple[Example, list[dict[str, tf.Tensor]], tf.Tensor]) -> Outcome:
             example, rows = _as_batch(record[:2])
-            for row in rows:
-                vars(row[""]).update({key: row[key] for key in _CARRIED if key in row})
-            own = tf.nest.pack_sequence_as(predictions, [row[""] for row in rows])
+            own = reattached(rows, like=predictions)
             with self._scope(seed + tf.stack([0, record[2]]), stand_ins) as scope:
                 return self._outcome(scope, example, own)
 
@@ -160,6 +154,20 @@ class _Absent(keras.regularizers.Regularizer):
     def __call__(self, weight: tf.Tensor | None) -> tf.Tensor:
         self._asked.add(self._key)
         return tf.zeros([], keras.config.floatx())
+
+
+def detached(predictions: Any) -> list[dict[str, tf.Tensor]]:
+    """Each output with what Keras attached to it, in a form that can be sliced by record."""
+    return [
+        {"": each} | {key: vars(each)[key] for key in _CARRIED if vars(each).get(key) is not None}
+        for each in tf.nest.flatten(predictions)
+    ]
+
+
+def reattached(rows: Sequence[dict[str, tf.Tensor]], *, like: Any) -> Any:
+    for row in rows:
+        vars(row[""]).update({key: row[key] for key in _CARRIED if key in row})
+    return tf.nest.pack_sequence_as(like, [row[""] for row in rows])
 
 
 def _as_batch(example: Example) -> Example:

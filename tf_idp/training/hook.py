@@ -8,12 +8,13 @@ optimizer yet. These are the only changes made to Keras, and other models behave
 import copy
 import functools
 import inspect
+import warnings
 import weakref
 from typing import Any, NoReturn
 
 import keras
 
-from tf_idp.privacy.errors import PrivacyError
+from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.training import checkpoints, lineage
 from tf_idp.training.fit import private_fit
 
@@ -25,15 +26,18 @@ def install(optimizer_class: type) -> None:
     _wrap_load_weights(optimizer_class)
 
 
-def _wrap_load_weights(optimizer_class: type) -> None:
+def _wrap_load_weights(optimizer_class: type[Any]) -> None:
     original = keras.Model.load_weights
 
     @functools.wraps(original)
     def load_weights(model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(model, filepath, *args, **kwargs)
-        is_private = isinstance(getattr(model, "optimizer", None), optimizer_class)
-        if not is_private and (stored := checkpoints.account_in(filepath)):
-            lineage.mark_loaded(model, stored)
+        optimizer: Any = getattr(model, "optimizer", None)
+        for stored in checkpoints.accounts_in(filepath):
+            if isinstance(optimizer, optimizer_class):
+                optimizer._account.restore(stored)
+            else:
+                lineage.mark_loaded(model, stored)
         return result
 
     keras.Model.load_weights = load_weights
@@ -46,6 +50,7 @@ def _wrap_compile(optimizer_class: type) -> None:
 
     @functools.wraps(original)
     def compile(model: keras.Model, *args: Any, **kwargs: Any) -> None:
+        earlier = getattr(model, "optimizer", None)
         optimizer = args[0] if args else kwargs.get("optimizer")
         if isinstance(optimizer, dict):
             optimizer = keras.optimizers.get(optimizer)
@@ -54,6 +59,8 @@ def _wrap_compile(optimizer_class: type) -> None:
             original(model, *args, **kwargs)
             _uninstall(model)
             return
+        if not isinstance(earlier, optimizer_class):
+            _warn_of_plain_training(model, earlier)
         call = inspect.signature(original).bind(model, *args, **kwargs)
         # Dynamic loss scaling would skip steps depending on unprotected gradients.
         call.arguments.update(optimizer=optimizer, auto_scale_loss=False)
@@ -63,6 +70,16 @@ def _wrap_compile(optimizer_class: type) -> None:
         _install_on(model, optimizer)
 
     owner.compile = compile
+
+
+def _warn_of_plain_training(model: keras.Model, plain_optimizer: Any) -> None:
+    if lineage.has_spent(model) and int(getattr(plain_optimizer, "iterations", 0)):
+        warnings.warn(
+            "Since its private training, this model was trained with another optimizer. Its "
+            "statement holds only if that was on public data.",
+            PrivacyWarning,
+            stacklevel=3,
+        )
 
 
 def _install_on(model: keras.Model, optimizer: Any) -> None:

@@ -16,9 +16,10 @@ _ACCOUNTS: weakref.WeakKeyDictionary[keras.Layer, Account] = weakref.WeakKeyDict
 def enter(model: keras.Model, account: Account) -> None:
     """Makes `account` the model's, with all that the model and its layers have spent."""
     earlier = [_ACCOUNTS[layer] for layer in all_layers(model) if layer in _ACCOUNTS]
-    for each in dict.fromkeys(earlier):
-        if each is not account:
-            account.inherit(each)
+    others = [each for each in dict.fromkeys(earlier) if each is not account]
+    is_one_line = sum(each.charged_steps > 0 for each in others) <= 1
+    for each in others:
+        account.inherit(each, join=is_one_line)
     _ACCOUNTS[model] = account
 
 
@@ -34,3 +35,7 @@ def mark_loaded(model: keras.Model, account: Account) -> None:
     for layer in all_layers(model):
         if layer.weights:
             _ACCOUNTS[layer] = account
+
+
+def has_spent(model: keras.Model) -> bool:
+    return model in _ACCOUNTS and _ACCOUNTS[model].charged_steps > 0

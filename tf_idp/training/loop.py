@@ -57,8 +57,7 @@ class Loop:
         spec = batches._maker.weighted_spec(self._class_weight)
         self._compiled = compiled_step(model, optimizer, spec, batches._maker.layers)
         lineage.enter(model, self.account)
-        optimizer._refuse_uncharged_steps()
-        self.account.admit()
+        optimizer._checked_account().admit()
         lineage.mark_trained(model, self.account)
         if self.account.has_left_shared_ledger:
             warnings.warn(
@@ -95,16 +94,17 @@ class Loop:
         entropy = self._optimizer._entropy
         batch = self._next_batch()
         step = int(batch.step)
-        self.account.charge(step, seeded=entropy.seed is not None)
-
         shape = batch.present.shape
         seeds = entropy.seeds(step, Purpose.DROPOUT, shape.num_elements()).reshape(*shape, 2)
-        self._state, logs, counts = self._compiled.run(
+        inputs = (
             self._state,
             Slots(batch.examples, batch.present, batch.clip_norms, tf.constant(seeds)),
             self._settings[int(batch.phase)],
             tf.constant(entropy.seeds(step, Purpose.NOISE, noise.DRAWS)),
         )
+        run = self._compiled.traced_for(*inputs)
+        self.account.charge(step, seeded=entropy.seed is not None)
+        self._state, logs, counts = run(*inputs)
         self._count(*counts.numpy())
         spent = {key: self.account.epsilon(name) for key, name in self.epsilon_keys.items()}
         return tf.nest.map_structure(_as_number, dict(logs)) | spent

@@ -93,13 +93,11 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
 
     def privacy_spent(self) -> dict[Name, float]:
         """Each group's ε so far, with earlier runs of this model or of a shared ledger."""
-        self._refuse_uncharged_steps()
-        return self._account.epsilons()
+        return self._checked_account().epsilons()
 
     def privacy_statement(self) -> str:
         """What the model guarantees, in plain words. `export` writes the same text."""
-        self._refuse_uncharged_steps()
-        return self._account.statement()[0]
+        return self._checked_account().statement()[0]
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> NoReturn:
         """Refuses, since these gradients did not come through the mechanism."""
@@ -114,13 +112,18 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
             gradients = [gradient * self.loss_scale_factor for gradient in gradients]
         super().apply(gradients, variables)
 
-    def _refuse_uncharged_steps(self) -> None:
+    def _checked_account(self) -> Account:
+        """The account, with what other models have since spent on layers that they share."""
+        model = self._workshop.model() if self._workshop.model else None
+        if model is not None and model.optimizer is self:
+            lineage.enter(model, self._account)
         if int(self.iterations) > self._account.charged_steps:
             raise PrivacyError(
                 "The optimizer has taken more steps than its ledger shows, so it was restored from "
                 "a format without the ledger, such as tf.train.Checkpoint or a legacy .h5 file. "
                 "Save and resume with .keras or .weights.h5 files."
             )
+        return self._account
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
@@ -139,7 +142,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        store[checkpoints.LEDGER_KEY] = checkpoints.encoded(self._account)
+        store[checkpoints.LEDGER_KEY] = checkpoints.encoded(self._checked_account())
 
     def load_own_variables(self, store: Any) -> None:
         keys = list(store.keys())
