@@ -106,7 +106,7 @@ def _input_specs(model: keras.Model, trained_on: Any) -> Any:
 
 def _named(inputs: Any, record_shape: Any) -> Any:
     """Specs for any batch size, named by their dict keys, their `Input`s or their positions."""
-    specs = []
+    specs: list[tf.TensorSpec] = []
     for path, each in keras.tree.flatten_with_path(inputs):
         own = each.name if each.name and not each.name.startswith("keras_tensor") else None
         keyed = any(isinstance(part, str) for part in path)
