@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from benchmarks.quality.tasks import TASKS, Task
-from benchmarks.quality.trials import Counts, Trial
+from benchmarks.quality.trials import STEEP, Counts, Trial
 
 METHODS = {
     "uniform": "Uniform",
@@ -16,6 +16,15 @@ METHODS = {
     "combined": "Combined",
     "balanced": "Balanced",
     "balanced=0": "Balanced, balance=0",
+    "balanced=1": "Balanced, balance=1",
+    "sample" + STEEP: "Sample, steep tail",
+}
+
+_EXTRAS = {
+    "half": "sample" + STEEP,
+    "pullover": "balanced=1",
+    "random": "balanced=0",
+    "published": "balanced=0",
 }
 
 
@@ -51,7 +60,7 @@ def accuracy(by_class: list[list[int]], classes: Sequence[int] | None = None) ->
 def all_cells() -> Iterator[Cell]:
     """Everything on the first task; uniform, Scale and balanced on the rest."""
     for task in TASKS:
-        methods = list(METHODS)[:-1] if task is TASKS[0] else ["uniform", "scale", "balanced"]
+        methods = list(METHODS)[:6] if task is TASKS[0] else ["uniform", "scale", "balanced"]
         yield from (Cell(task, method, ino) for method in methods for ino in (False, True))
-        if not task.classes:
-            yield Cell(task, "balanced=0", True)
+        if task.name in _EXTRAS:
+            yield Cell(task, _EXTRAS[task.name], True)

@@ -22,7 +22,8 @@ runs whatever that file lacks. [Choosing settings](choosing.md) draws the conclu
 
 Figures are test accuracies in per cent: the mean over the seeds ± its standard error. Strict means
 ε = 0.5 and relaxed ε = 4, with δ = 1e-5. INO is the default `BetaTail()`. Uniform is plain DP-SGD
-at the task's strictest ε, so tasks with the same strictest ε share its runs.
+at the task's strictest ε, so tasks with the same strictest ε share its runs. The steep tail is
+`BetaTail(fraction=1, alpha=16, beta=1)` at three times the learning rate.
 
 | Data | Model | Batch | Steps | Learning rate | Clip norms tried | Seeds |
 | --- | --- | --- | --- | --- | --- | --- |
@@ -40,7 +41,7 @@ Every method gets the same tuning: on a data set's first task, with INO and one 
 clip norm with the best overall accuracy on the first half of the held-out records. The figures come
 from the second half (5,000 images; 801 people). Standard errors cover the randomness of training,
 not the choice of test records. Accuracy does not depend on the hardware; on one core of an AMD EPYC
-a Fashion-MNIST run takes about 90 seconds.
+a Fashion-MNIST run takes about 75 seconds.
 
 ![Accuracy of each method on each task](results.png)
 """

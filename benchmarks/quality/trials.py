@@ -14,6 +14,7 @@ import tf_idp
 from benchmarks.quality.tasks import Task
 
 DELTA = 1e-5
+STEEP = "+steep"  # Marks a method whose INO keeps only the highest losses, with longer steps.
 Counts = dict[str, list[list[int]]]  # For each held-out half: [right, all] for each class.
 
 
@@ -33,20 +34,26 @@ class Trial:
             return _one_after_another(groups, data.steps, shared)
         if self.method == "uniform":  # As one group, so that tasks can share the run.
             groups = {0: tf_idp.Group(epsilon=self.task.epsilons[0], size=sum(self.task.sizes))}
-        method, _, balance = self.method.partition("=")
+        method, _, balance = self.method.removesuffix(STEEP).partition("=")
         options = {"balance": float(balance)} if balance else {}
         return tf_idp.calibrate(groups, steps=data.steps, method=method, **shared, **options)
 
     @property
     def importance(self) -> tf_idp.BetaTail | None:
+        if self.method.endswith(STEEP):
+            return tf_idp.BetaTail(fraction=1, alpha=16, beta=1)
         return tf_idp.BetaTail() if self.ino else None
+
+    @property
+    def learning_rate(self) -> float:
+        return self.task.data.learning_rate * (3 if self.method.endswith(STEEP) else 1)
 
     @property
     def key(self) -> str:
         """Changes with the plan and the settings, so that no stale result is reused."""
         data = self.task.data
         classes = self.task.classes if len(self.plan.groups) > 1 else ()
-        settings = repr((self.plan, classes, self.importance, data.learning_rate, self.seed))
+        settings = repr((self.plan, classes, self.importance, self.learning_rate, self.seed))
         return f"{data.name}-{hashlib.sha256(settings.encode()).hexdigest()[:16]}"
 
     def run(self) -> Counts:
@@ -57,7 +64,7 @@ class Trial:
         keras.utils.set_random_seed(self.seed)
         model = data.make_model()
         optimizer = tf_idp.IndividualizedDPKerasSGD(
-            self.plan, importance=self.importance, learning_rate=data.learning_rate, momentum=0.9
+            self.plan, importance=self.importance, learning_rate=self.learning_rate, momentum=0.9
         )
         model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         membership = self.task.membership(y) if len(self.plan.groups) > 1 else None
