@@ -18,6 +18,11 @@ needs_fashion = pytest.mark.skipif(
 )
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+
+
 def test_diabetes(tmp_path):
     printed = run_python(RUN, "examples.diabetes", "--output", tmp_path)
     assert "diagnosed: spent ε = 0.5000 of 0.5" in printed
