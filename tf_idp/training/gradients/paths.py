@@ -42,7 +42,7 @@ def choose(
     if per_record is not mapped:
         description = "one batched pass, proven to keep records apart"
     elif mapped.loop_reason:
-        description = f"a loop over records, because {mapped.loop_reason}"
+        description = f"a loop over records, because {why}, and {mapped.loop_reason}"
     else:
         description = f"tf.vectorized_map, because {why}"
 
