@@ -34,6 +34,8 @@ def choose(
     per_record: PerRecord = mapped
     if not fast:
         why = "gradient_method is 'vectorized'"
+    elif forward.model.jit_compile:
+        why = "XLA would compile a batched pass again at every step"
     else:
         try:
             per_record, why = Batched(forward, spec, loss_scale), ""
