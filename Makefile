@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: example test lint benchmark lock
+.PHONY: example test test-slow lint benchmark lock
 
 example: .venv/.installed
 	$(BIN)/python -m examples.diabetes
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/.installed
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

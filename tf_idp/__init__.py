@@ -11,8 +11,8 @@ from tf_idp.privacy.accountant import IndividualizedRdpAccountant
 from tf_idp.privacy.budgets import Group
 from tf_idp.privacy.calibration import calibrate
 from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError, PrivacyWarning
-from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.plan import Phase, Plan
+from tf_idp.storage.ledger import Ledger
 
 if TYPE_CHECKING:
     from tf_idp.evaluation.callback import GroupValidation
@@ -77,6 +77,15 @@ _LAZY = {
     "export": "serving.export",
     "make_keras_optimizer_class": "training.optimizers",
     "make_train_step": "training.loop",
+    "replace_batch_normalization": "training.conversion",
+    "group_budgets": "privacy.grouping",
+    "read_budgets": "storage.budget_tables",
+    "read_statement": "serving.reader",
+    "tune": "workflows.tuning",
+    "noisy_metrics": "workflows.validation",
+    "noisy_normalization": "workflows.normalization",
+    "audit_plan": "evaluation.audit.canaries",
+    "attack_model": "evaluation.audit.attacks",
 }
 
 

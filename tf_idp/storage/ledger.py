@@ -1,0 +1,5 @@
+"""The public `Ledger`."""
+
+from tf_idp.privacy.ledger import Ledger
+
+__all__ = ["Ledger"]
