@@ -12,7 +12,11 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-FAULTS = tomllib.loads((ROOT / "benchmarks/planted_faults.toml").read_text("utf-8"))
+FAULTS = {
+    f"{path.stem}: {name}": fault
+    for path in sorted(ROOT.glob("benchmarks/faults/*.toml"))
+    for name, fault in tomllib.loads(path.read_text("utf-8")).items()
+}
 
 
 def survivors(fault: dict[str, str]) -> list[str]:
