@@ -8,7 +8,7 @@ from tf_idp.privacy.budgets import Name, is_protected
 from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError
 from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.plan import Plan, guarantees, plan_to_data
-from tf_idp.privacy.runs import Run, new_id
+from tf_idp.privacy.runs import Run, checked_unit, new_id
 from tf_idp.privacy.statement import NOT_PRIVATE, Guarantee, in_words
 
 _FORMAT, _VERSION = "tf_idp.account", 1
@@ -47,6 +47,11 @@ class Account:
 
     def epsilons(self) -> dict[Name, float]:
         return dict.fromkeys(self.plan.groups, 0.0) | self._ledger.epsilons()
+
+    def use_unit(self, unit: str) -> None:
+        """Says whether the next steps sample each `"record"` or each `"person"`."""
+        self._ledger._require_unit(checked_unit(unit))
+        self._unstarted = dataclasses.replace(self._unstarted, unit=unit)
 
     def admit(self) -> None:
         """Raises unless the rest of the plan may run."""
@@ -119,7 +124,7 @@ class Account:
             "format": _STATEMENT_FORMAT,
             "version": _STATEMENT_VERSION,
             "private": protected and not self.seeded,
-            "unit": "record",
+            "unit": runs[0].unit,
             "neighbours": "add or remove one",
             "groups": [
                 {
@@ -162,7 +167,7 @@ class Account:
     def _merge(self, ledger: Ledger, run_id: str, plan: Plan) -> None:
         self._ledger._absorb(ledger)
         if plan == self.plan and self.run.steps == 0:
-            self._unstarted = Run(self.plan, id=run_id)
+            self._unstarted = dataclasses.replace(self._unstarted, id=run_id)
 
     def _require_a_step(self) -> None:
         if self.run.steps >= self.plan.steps:

@@ -16,11 +16,14 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tf_idp.privacy import arguments, encoding
 from tf_idp.privacy.accountant import epsilon_and_order, rdp_at
+from tf_idp.privacy.allowance import Allowance
 from tf_idp.privacy.budgets import Group, Name, checked_groups, listed
 from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError
-from tf_idp.privacy.orders import GaussianSteps, epsilon_at
+from tf_idp.privacy.orders import ORDERS, GaussianSteps, epsilon_at
 from tf_idp.privacy.plan import Plan, delta_of
 from tf_idp.privacy.runs import Run
 
@@ -66,6 +69,31 @@ class Ledger:
 
     # The methods below serve `Account` and the statement. They are not public.
 
+    def _allowances(self) -> dict[Name, Allowance]:
+        """What calibration must stay within. Fixes the orders; empty while there are no budgets."""
+        with _LOCK:
+            self._orders = self._orders or {
+                name: _order_for(group) for name, group in self._budgets.items()
+            }
+            return {
+                name: Allowance(
+                    self._orders[name],
+                    rdp_at(_events(self._runs.values(), name), self._orders[name]),
+                    group.epsilon,
+                    group.delta or 0.0,
+                )
+                for name, group in self._budgets.items()
+            }
+
+    def _require_unit(self, unit: str) -> None:
+        for run in self._runs.values():
+            if run.unit != unit:
+                raise PrivacyError(
+                    f"This would protect each {unit}, but this data's spending is recorded for "
+                    f"each {run.unit}, and the two do not add up. "
+                    + ("Pass units=." if unit == "record" else "Leave out units=.")
+                )
+
     def _deltas(self) -> dict[Name, float]:
         deltas = {name: group.delta or 0.0 for name, group in self._budgets.items()}
         for run in self._runs.values():
@@ -81,6 +109,7 @@ class Ledger:
     def _admit(self, run: Run) -> None:
         """Raises unless the ledger could hold `run` in place of its entry so far."""
         with _LOCK:
+            self._require_unit(run.unit)
             budgets, orders = self._terms(run.plan)
             runs = list({**self._runs, run.id: run}.values())
             for each in runs:
@@ -168,6 +197,13 @@ def _filtered(runs: Iterable[Run], name: Name, budget: Group, order: float) -> f
     if not any(each.rate and each.noise_multiplier < math.inf for each in events):
         return 0.0
     return float(epsilon_at(order, rdp_at(events, order), budget.delta or 0.0))
+
+
+def _order_for(budget: Group) -> float:
+    """The whole order at which a budget holds the most of a Gaussian mechanism."""
+    orders = np.array([order for order in ORDERS if order == int(order)])
+    room = min(budget.epsilon, 1e6) - epsilon_at(orders, 0, budget.delta or 0.0)
+    return float(orders[np.argmax(room / orders)])
 
 
 def _lifetime_order(events: list[GaussianSteps], budget: Group) -> float:

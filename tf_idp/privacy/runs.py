@@ -10,6 +10,14 @@ from tf_idp.privacy.budgets import Name
 from tf_idp.privacy.orders import GaussianSteps
 from tf_idp.privacy.plan import Plan, plan_from_data, plan_to_data, steps_met_by
 
+UNITS = ("record", "person")
+
+
+def checked_unit(unit: object) -> str:
+    if not isinstance(unit, str) or unit not in UNITS:
+        raise ValueError(f"unit is {unit!r}. Pass 'record' or 'person'.")
+    return unit
+
 
 def new_id() -> str:
     return secrets.token_hex(16)
@@ -23,12 +31,14 @@ class Run:
         stretches: Ranges of step numbers, each taken by one live copy of the model. Two copies that
             go on from one checkpoint take the same steps twice, and both count.
         seeded: Whether any step had an explicit seed.
+        unit: What was sampled and clipped as one.
     """
 
     plan: Plan
     stretches: Mapping[str, range] = dataclasses.field(default_factory=dict)
     seeded: bool = False
     id: str = dataclasses.field(default_factory=new_id)
+    unit: str = "record"
 
     @property
     def steps(self) -> int:
@@ -67,6 +77,7 @@ class Run:
             "id": self.id,
             "stretches": {key: [each.start, each.stop] for key, each in self.stretches.items()},
             "seeded": self.seeded,
+            "unit": self.unit,
             "plan": plan_to_data(self.plan),
         }
 
@@ -76,4 +87,5 @@ class Run:
             key: range(arguments.count("start", start, 0), arguments.count("stop", stop, start + 1))
             for key, (start, stop) in dict(data["stretches"]).items()
         }
-        return cls(plan_from_data(data["plan"]), stretches, bool(data["seeded"]), str(data["id"]))
+        plan, unit = plan_from_data(data["plan"]), checked_unit(data.get("unit", "record"))
+        return cls(plan, stretches, bool(data["seeded"]), str(data["id"]), unit)

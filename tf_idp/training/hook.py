@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 import keras
 
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
-from tf_idp.training import checkpoints, lineage
+from tf_idp.storage import checkpoints
+from tf_idp.training import lineage
 from tf_idp.training.fit import private_fit
 
 _INSTALLED: weakref.WeakSet[keras.Model] = weakref.WeakSet()

@@ -16,7 +16,8 @@ from tf_idp.privacy.budgets import Name, listed
 from tf_idp.privacy.errors import PrivacyError
 from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.plan import Plan
-from tf_idp.training import checkpoints, hook, lineage
+from tf_idp.storage import checkpoints
+from tf_idp.training import hook, lineage
 from tf_idp.training.compiled import CompiledStep
 
 _GRADIENT_METHODS = ("auto", "vectorized")

@@ -1,4 +1,4 @@
-"""Where a Keras checkpoint keeps the ledger."""
+"""Reads the ledger that a Keras checkpoint keeps, without Keras."""
 
 import glob
 import os
