@@ -84,7 +84,7 @@ def test_damaged_json_is_explained(text):
 
 def test_a_newer_format_asks_for_an_upgrade():
     with pytest.raises(ValueError, match="Upgrade"):
-        Plan.from_json(small_plan().to_json().replace('"version": 1', '"version": 2'))
+        Plan.from_json(small_plan().to_json().replace('"version": 1', '"version": 99'))
 
 
 def test_malformed_phases_are_explained():

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from tf_idp.privacy.budgets import NoisyCount
+
 
 class Allowance(NamedTuple):
     """A run fits if `epsilon_at(order, spent + its divergence at order, delta) <= epsilon`.
@@ -11,9 +13,12 @@ class Allowance(NamedTuple):
         spent: Its Rényi divergence so far, at that order.
         epsilon: Its lifetime budget.
         delta: Its lifetime delta.
+        counts: The noisy counts that `spent` includes. A run also pays for any other that its
+            group carries.
     """
 
     order: float
     spent: float
     epsilon: float
     delta: float
+    counts: frozenset[NoisyCount] = frozenset()

@@ -15,6 +15,23 @@ Name = str | int | bytes
 V = TypeVar("V")
 
 
+@dataclasses.dataclass(frozen=True)
+class NoisyCount:
+    """The release of a group's size with noise, which was (`epsilon`, 0)-DP for its members.
+
+    It adds `epsilon` to whatever else they spend, and to a Rényi divergence of any order. Equal
+    objects are the same release, which is paid for once.
+    """
+
+    epsilon: float
+    id: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", arguments.positive("A count's epsilon", self.epsilon))
+        if not isinstance(self.id, str):
+            raise TypeError(f"A count's id is {self.id!r}. Pass a string.")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Group:
     """People who share a privacy budget.
@@ -22,13 +39,15 @@ class Group:
     Attributes:
         epsilon: The budget. `math.inf` asks for no protection.
         size: The declared number of records. It is treated as public, so it must be known
-            beforehand and not counted from the private data.
+            beforehand, or come from `group_budgets`, which counts with noise.
         delta: The group's own delta. `None` takes the plan's.
+        count: Set by `group_budgets`: what `size` cost. Plans and ledgers take it out of `epsilon`.
     """
 
     epsilon: float
     size: int
     delta: float | None = None
+    count: NoisyCount | None = None
 
     def __post_init__(self) -> None:
         wanted = "a number above 0, or math.inf for no protection"
@@ -37,6 +56,8 @@ class Group:
         object.__setattr__(self, "size", arguments.count("size", self.size))
         if self.delta is not None:
             object.__setattr__(self, "delta", arguments.delta("delta", self.delta))
+        if not isinstance(self.count, NoisyCount | None):
+            raise TypeError(f"count is {self.count!r}. Pass the number of records as size=.")
 
 
 class ByGroup(Mapping[Name, V]):
@@ -125,6 +146,10 @@ def listed(names: Iterable[object], most: int = 8) -> str:
 
 def strictest_first(groups: Mapping[Name, Group]) -> list[Name]:
     return sorted(groups, key=lambda name: groups[name].epsilon)
+
+
+def count_epsilon(group: Group) -> float:
+    return group.count.epsilon if group.count else 0.0
 
 
 def is_protected(group: Group) -> bool:

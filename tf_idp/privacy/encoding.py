@@ -1,12 +1,13 @@
 """What the JSON formats share: strict parsing, versions, names and infinities."""
 
 import contextlib
+import dataclasses
 import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tf_idp.privacy.budgets import Group, Name
+from tf_idp.privacy.budgets import Group, Name, NoisyCount
 
 
 def dumps(data: object) -> str:
@@ -69,6 +70,7 @@ def groups_to_data(groups: Mapping[Name, Group]) -> list[dict[str, object]]:
             "delta": group.delta,
             "size": group.size,
         }
+        | ({"count": dataclasses.asdict(group.count)} if group.count else {})
         for name, group in groups.items()
     ]
 
@@ -76,7 +78,10 @@ def groups_to_data(groups: Mapping[Name, Group]) -> list[dict[str, object]]:
 def groups_from_data(rows: list[dict[str, Any]]) -> dict[Name, Group]:
     groups = {
         to_name(row["name"]): Group(
-            epsilon=to_float(row["epsilon"]), size=row["size"], delta=row["delta"]
+            epsilon=to_float(row["epsilon"]),
+            size=row["size"],
+            delta=row["delta"],
+            count=NoisyCount(**row["count"]) if "count" in row else None,
         )
         for row in rows
     }

@@ -9,11 +9,20 @@ from typing import Any
 
 from tf_idp.privacy import arguments, encoding, statement
 from tf_idp.privacy.accountant import IndividualizedRdpAccountant, epsilon_and_order, step_event
-from tf_idp.privacy.budgets import ByGroup, Group, Name, checked_groups, is_protected, listed
+from tf_idp.privacy.budgets import (
+    ByGroup,
+    Group,
+    Name,
+    checked_groups,
+    count_epsilon,
+    is_protected,
+    listed,
+)
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.privacy.orders import GaussianSteps
 
-_FORMAT, _VERSION = "tf_idp.plan", 1
+# Version 2 added noisy counts. A plan without them is written as version 1.
+_FORMAT, _VERSION = "tf_idp.plan", 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,11 +117,18 @@ class Plan:
         for name in self.groups:
             for run in steps_met_by(self, name, steps):
                 accountant.compose({name: step_event(run.rate, run.noise_multiplier)}, run.steps)
-        return accountant.epsilons({name: delta_of(self, name) for name in self.groups})
+        spent = accountant.epsilons({name: delta_of(self, name) for name in self.groups})
+        return {name: spent[name] + count_epsilon(group) for name, group in self.groups.items()}
 
-    def statement(self) -> str:
-        """What a model trained by this plan guarantees, in plain words."""
-        return statement.in_words(guarantees(self), self.steps)
+    def statement(self, unit: str = "record") -> str:
+        """What a model trained by this plan guarantees, in plain words.
+
+        Args:
+            unit: `"record"`, or `"person"` for training with `PoissonBatches(units=)`.
+        """
+        return statement.in_words(
+            guarantees(self), self.steps, unit=unit, accountant=self.accountant
+        )
 
     def to_json(self) -> str:
         """The plan as versioned JSON text."""
@@ -175,7 +191,15 @@ def expected_batch_size(plan: Plan, phase: Phase) -> float:
 def guarantees(plan: Plan) -> list[statement.Guarantee]:
     epsilons = plan.epsilons()
     return [
-        statement.Guarantee(name, group.size, group.epsilon, epsilons[name], delta_of(plan, name))
+        statement.Guarantee(
+            name,
+            group.size,
+            group.epsilon,
+            epsilons[name],
+            delta_of(plan, name),
+            count_epsilon=count_epsilon(group),
+            runs=tuple(steps_met_by(plan, name, plan.steps)),
+        )
         for name, group in plan.groups.items()
     ]
 
@@ -190,7 +214,7 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
     """The plan as JSON values. A phase's lists are in the order of the groups."""
     return {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": 2 if any(group.count for group in plan.groups.values()) else 1,
         "accountant": plan.accountant,
         "delta": plan.delta,
         "epochs": plan.epochs,

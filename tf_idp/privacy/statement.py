@@ -5,9 +5,11 @@ import math
 import textwrap
 import unicodedata
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tf_idp.privacy import encoding
 from tf_idp.privacy.budgets import Name, display
+from tf_idp.privacy.orders import GaussianSteps
 
 if TYPE_CHECKING:
     from tf_idp.privacy.plan import Plan
@@ -16,46 +18,126 @@ NOT_PRIVATE = (
     "NOT PRIVATE. This model was trained with an explicit seed, for debugging. Anyone who knows "
     "the seed can remove the noise, so no group has any guarantee."
 )
+_FORMAT, _VERSION = "tf_idp.statement", 1
 _MEANING = (
-    "For a record in a group with guarantee (ε, δ): whatever someone concludes from the trained "
+    "For a {unit} in a group with guarantee (ε, δ): whatever someone concludes from the trained "
     "weights, the chance of that conclusion is at most exp(ε) times what it would be without the "
-    "record, plus δ, and the same the other way round. This holds whatever else they know, and "
+    "{unit}, plus δ, and the same the other way round. This holds whatever else they know, and "
     "covers every prediction made with the weights. Smaller numbers protect more."
 )
-_LIMITS = (
-    "The unit is one record, added or removed. Someone with several records is protected less. "
-    "Moving a record to another group counts as a removal and an addition.",
-    "Group names, budgets and declared sizes are public. Which record is in which group is not.",
+_METHOD = (
+    "Training takes at most {steps:,} steps. Each samples {units} independently (Poisson "
+    "sampling), bounds each {unit}'s gradient by the group's clip norm, and adds Gaussian "
+    "noise. The cost is computed with {accountant}."
+)
+_ACCOUNTANTS = {"rdp": "Rényi differential privacy", "pld": "privacy loss distributions"}
+_PLURALS = {"record": "records", "person": "people"}
+_UNITS = {
+    "record": "The unit is one record, added or removed. Someone with several records is protected "
+    "less. Moving a record to another group counts as a removal and an addition.",
+    "person": "The unit is one person with all their records, added or removed. Sizes count "
+    "people. Moving a person to another group counts as a removal and an addition.",
+}
+_PUBLIC = (
+    "Group names, budgets and declared sizes are public. Which {unit} is in which group is not."
+)
+_COUNTED = "Sizes were counted with noise. The guarantees include the cost of that count."
+_NOT_COVERED = (
     "Training logs, validation data, the starting weights, preprocessing statistics, the choice "
     "of hyper-parameters, training with other optimizers and other runs on the same data are not "
-    "covered.",
+    "covered."
+)
+_NOT_COVERED_BY_LEDGER = (
+    "Training logs, the starting weights, and any use of the data that was not charged to the "
+    "ledger are not covered. That includes validation, preprocessing statistics and the choice of "
+    "hyper-parameters, unless they were charged."
 )
 
 
 class Guarantee(NamedTuple):
-    """What one group asked for and what it gets."""
+    """What one group asked for and what it gets.
+
+    Attributes:
+        count_epsilon: The part of `epsilon` that went on noisy counts.
+        runs: The steps behind the rest, where one plan fixed them all.
+        order: Otherwise the order of the Rényi filter that enforces `epsilon`, if there is one.
+    """
 
     name: Name
     size: int
     budget: float
     epsilon: float
     delta: float
+    count_epsilon: float = 0.0
+    runs: tuple[GaussianSteps, ...] | None = None
+    order: float | None = None
 
 
-def in_words(guarantees: Sequence[Guarantee], steps: int, notes: Sequence[str] = ()) -> str:
-    method = (
-        f"Training takes at most {steps:,} steps. Each samples records independently (Poisson "
-        "sampling), bounds each record's gradient by its group's clip norm, and adds Gaussian "
-        "noise. The cost is computed with Rényi differential privacy."
-    )
+def in_words(
+    guarantees: Sequence[Guarantee],
+    steps: int,
+    notes: Sequence[str] = (),
+    *,
+    unit: str = "record",
+    accountant: str = "rdp",
+    covers_ledger: bool = False,
+) -> str:
+    """The statement for people. With `covers_ledger` it vouches for all that a ledger charged."""
+    words = {"unit": checked_unit(unit), "units": _PLURALS[unit]}
+    method = _METHOD.format(steps=steps, accountant=_ACCOUNTANTS[accountant], **words)
+    limits = [
+        _UNITS[unit],
+        _PUBLIC.format(**words),
+        *([_COUNTED] if any(each.count_epsilon for each in guarantees) else []),
+        _NOT_COVERED_BY_LEDGER if covers_ledger else _NOT_COVERED,
+    ]
     parts = [
         "Privacy statement",
-        "Each group of records has its own differential privacy guarantee:",
+        f"Each group of {words['units']} has its own differential privacy guarantee:",
         table(guarantee_rows(guarantees)),
-        *(textwrap.fill(text, 96) for text in (_MEANING, method, *notes)),
-        "\n".join(textwrap.fill(f"- {text}", 96, subsequent_indent="  ") for text in _LIMITS),
+        *(textwrap.fill(text, 96) for text in (_MEANING.format(**words), method, *notes)),
+        "\n".join(textwrap.fill(f"- {text}", 96, subsequent_indent="  ") for text in limits),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def to_data(
+    guarantees: Sequence[Guarantee],
+    plans: Sequence[dict[str, Any]],
+    *,
+    unit: str = "record",
+    accountant: str = "rdp",
+    seeded: bool = False,
+) -> dict[str, Any]:
+    """The statement as JSON values. `plans` are from `plan_to_data`."""
+    if seeded:
+        guarantees = [each._replace(epsilon=math.inf, runs=None) for each in guarantees]
+    return {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "private": not seeded and any(each.budget < math.inf for each in guarantees),
+        "unit": checked_unit(unit),
+        "neighbours": "add or remove one",
+        "accountant": accountant,
+        "groups": [
+            {
+                "name": encoding.from_name(each.name),
+                "size": each.size,
+                "budget": encoding.from_float(each.budget),
+                "epsilon": encoding.from_float(each.epsilon),
+                "delta": each.delta,
+                "count_epsilon": each.count_epsilon,
+            }
+            for each in guarantees
+        ],
+        "plans": list(plans),
+    }
+
+
+def checked_unit(unit: str) -> str:
+    if unit not in tuple(_UNITS):
+        raise ValueError(f"unit is {unit!r}. Pass 'record' or 'person'.")
+    return unit
 
 
 def plan_table(plan: "Plan", guarantees: Sequence[Guarantee]) -> str:
