@@ -1,0 +1,1 @@
+"""Audits of a plan by canaries, and membership attacks on a model."""
