@@ -1,7 +1,5 @@
 """Rényi accounting for each group, on `dp_accounting`."""
 
-import functools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +9,9 @@ from dp_accounting.rdp import RdpAccountant
 
 from tf_idp.privacy import arguments
 from tf_idp.privacy.budgets import ByGroup, Name, listed
-from tf_idp.privacy.orders import ORDERS, Floats, GaussianSteps, epsilon_at, estimate
-
-# Multipliers outside this range overflow the sums. Smaller ones count as no noise at all, and
-# larger ones as the largest, so both are charged more than they cost.
-_LEAST_MULTIPLIER, _MOST_MULTIPLIER = 1e-6, 1e12
+from tf_idp.privacy.orders import ORDERS, Floats, GaussianSteps, epsilon_at
+from tf_idp.privacy.renyi import epsilon_and_order
+from tf_idp.privacy.renyi import rdp_at as rdp_at
 
 
 class IndividualizedRdpAccountant(RdpAccountant):
@@ -104,42 +100,6 @@ def step_event(rate: float, noise_multiplier: float) -> dp_accounting.DpEvent:
     return dp_accounting.PoissonSampledDpEvent(
         rate, dp_accounting.GaussianDpEvent(noise_multiplier)
     )
-
-
-def epsilon_and_order(runs: Iterable[GaussianSteps], delta: float) -> tuple[float, float]:
-    """The ε of `runs` by `dp_accounting`, and the Rényi order that gives it."""
-    runs = _costly(runs)
-    if not runs:
-        return 0.0, ORDERS[-1]
-    if any(run.noise_multiplier < _LEAST_MULTIPLIER for run in runs):
-        return math.inf, 2.0
-    order = estimate(runs, delta)[1]
-    if rdp_at(runs, order) == math.inf:  # The series for a fractional order did not converge.
-        order = float(math.ceil(order))
-    return max(0.0, float(epsilon_at(order, rdp_at(runs, order), delta))), order
-
-
-def rdp_at(runs: Iterable[GaussianSteps], order: float) -> float:
-    """The Rényi divergence of `runs` at one order, by `dp_accounting`."""
-    return sum(
-        run.steps * _step_rdp(run.rate, run.noise_multiplier, order) for run in _costly(runs)
-    )
-
-
-def _costly(runs: Iterable[GaussianSteps]) -> list[GaussianSteps]:
-    return [
-        run._replace(noise_multiplier=min(run.noise_multiplier, _MOST_MULTIPLIER))
-        for run in runs
-        if run.rate > 0 and run.steps > 0 and run.noise_multiplier < math.inf
-    ]
-
-
-@functools.lru_cache(maxsize=65536)
-def _step_rdp(rate: float, noise_multiplier: float, order: float) -> float:
-    if noise_multiplier < _LEAST_MULTIPLIER:
-        return math.inf
-    accountant = RdpAccountant([order]).compose(step_event(rate, noise_multiplier))
-    return max(0.0, float(accountant.rdp[0]))
 
 
 def _as_steps(repeated: dp_accounting.SelfComposedDpEvent) -> GaussianSteps | None:

@@ -4,6 +4,11 @@ import math
 import numbers
 from collections.abc import Callable
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tf_idp.privacy import limits
+
 
 def number(name: str, value: object, wanted: str, accept: Callable[[float], bool]) -> float:
     """Returns `value` as a float, or raises an error saying that it must be `wanted`."""
@@ -39,6 +44,21 @@ def count(name: str, value: object, least: int = 1) -> int:
     return int(number(name, value, wanted, lambda v: least <= v <= 2**53 and v.is_integer()))
 
 
+def array(name: str, value: object, wanted: str, most: float) -> NDArray[np.float64]:
+    """Returns a number or an array of them, each from 0 to `most`, as an array of floats."""
+    result = np.asarray(value)
+    if result.dtype.kind not in "iuf":
+        raise TypeError(f"{name} is {value!r}. Pass {wanted}, or an array of them.")
+    if not np.all((result >= 0) & (result <= most)):
+        raise ValueError(f"{name} is {value}. Pass {wanted}, or an array of them.")
+    return result.astype(np.float64)
+
+
+def limited_steps(steps: int) -> int:
+    limits.require("The number of steps", steps, limits.STEPS, "Take fewer, with larger batches.")
+    return steps
+
+
 def steps_of_run(epochs: object, steps: object, total_size: int, batch_size: float) -> int:
     """The length of a run that is given either in epochs or in steps."""
     if batch_size > total_size:
@@ -49,7 +69,7 @@ def steps_of_run(epochs: object, steps: object, total_size: int, batch_size: flo
     if (epochs is None) == (steps is None):
         raise ValueError(f"Got epochs={epochs} and steps={steps}. Pass exactly one of them.")
     if steps is not None:
-        return count("steps", steps)
+        return limited_steps(count("steps", steps))
     quotient = positive("epochs", epochs) * total_size / batch_size
     # A whole quotient can land a few ulps high, as 80 * 60000 / (60000 / 118) may.
-    return count("epochs * size / batch_size", math.ceil(min(quotient * (1 - 1e-14), 2.0**60)))
+    return limited_steps(max(1, math.ceil(min(quotient * (1 - 1e-14), 2.0**60))))

@@ -4,20 +4,18 @@ Claim: a balanced plan gives each group its own (ε, δ).
 
 Argument: both phases are computed before training from budgets, declared sizes and the arguments of
 `calibrate`, which are all public. In each phase a group meets a Poisson-sampled Gaussian mechanism
-with multiplier noise_std / its clip norm, and Rényi divergences add up over the phases. The late
+with multiplier noise_std / its clip norm, and the accountant composes the phases. The late
 multipliers are chosen first, none below what the group could afford for the whole run. The early
 ones are then solved for, so that the sum just meets each budget, and `Plan` checks that sum again.
 The constants below decide only model quality: any values would keep the guarantee.
 """
-
-import functools
 
 import numpy as np
 
 from tf_idp.privacy.orders import Floats, GaussianSteps
 from tf_idp.privacy.plan import Phase
 from tf_idp.privacy.published import Request, uniform
-from tf_idp.privacy.solving import least_multiplier
+from tf_idp.privacy.solving import MANY_GROUPS, least_multipliers
 
 DEFAULT_BALANCE = 0.5
 
@@ -25,14 +23,16 @@ _LATE_SHARES = (0.25, 0.25, 0.4)  # Of the steps, at balance 0, 0.5 and 1.
 _EARLY_CLIP_POWER, _MOST_EARLY_CLIP = 1.25, 2.5
 _LATE_CLIP_CUT = 0.75
 _MOST_HANDICAP = 0.55
+_STRICT_SHARE = 0.1
 
 
 def balanced(request: Request, balance: float) -> list[Phase]:
     needed = request.multipliers()
     # How much more influence than the strictest group each could have, and the mean of that.
-    surplus = needed.max() / needed
+    strictest = _strictest(needed, request.shares)
+    surplus = np.maximum(strictest / needed, 1)
     mean_surplus = float(request.shares @ surplus)
-    if surplus.max() == 1:
+    if needed.max() == needed.min():
         return [uniform(request)]
     tilt = max(0.0, 1 - 1 / mean_surplus)
 
@@ -40,23 +40,32 @@ def balanced(request: Request, balance: float) -> list[Phase]:
     # not undo that in time, so they get less than the strictest group, in step with the lean.
     evened = 1 - min(tilt, _MOST_HANDICAP) * (1 - 1 / surplus)
     evenness = min(1.0, 2 * balance)
-    late = needed.max() / (surplus ** (1 - evenness) * evened**evenness)
+    late = np.maximum(strictest, needed) / (surplus ** (1 - evenness) * evened**evenness)
     late_steps = round(request.steps * float(np.interp(balance, (0, 0.5, 1), _LATE_SHARES)))
     early_steps = request.steps - late_steps
 
-    def schedule(late_sigma: float, sigma: float) -> list[GaussianSteps]:
-        runs = (sigma, early_steps), (late_sigma, late_steps)
+    def schedule(index: int, sigma: float) -> list[GaussianSteps]:
+        runs = (sigma, early_steps), (float(late[index]), late_steps)
         return [GaussianSteps(request.rate, *run) for run in runs if run[1]]
 
-    pairs = zip(request.targets, late.tolist(), strict=True)
-    early = np.array(
-        [least_multiplier(t, functools.partial(schedule, sigma)) for t, sigma in pairs]
-    )
+    early = least_multipliers(request.targets, schedule)
 
     # Less noise for the same signal allows longer steps early; shorter ones late settle the model.
     early_clip = min(_MOST_EARLY_CLIP, mean_surplus**_EARLY_CLIP_POWER)
     phases = (early_steps, early, early_clip), (late_steps, late, 1 - _LATE_CLIP_CUT * tilt)
     return [_phase(request, *phase) for phase in phases if phase[0]]
+
+
+def _strictest(needed: Floats, shares: Floats) -> float:
+    """The multiplier at which influence is evened out.
+
+    Among many budgets the very strictest is an outlier, and evening out at it would leave the late
+    phase nothing but noise. Groups beyond this multiplier keep their own throughout.
+    """
+    if len(needed) <= MANY_GROUPS:
+        return needed[shares > 0].max()
+    falling = np.argsort(-needed)
+    return needed[falling[np.searchsorted(np.cumsum(shares[falling]), _STRICT_SHARE)]]
 
 
 def _phase(request: Request, steps: int, multipliers: Floats, clip_factor: float) -> Phase:

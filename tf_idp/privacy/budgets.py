@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tf_idp.privacy import arguments
+from tf_idp.privacy import arguments, limits
 
 Name = str | int | bytes
 V = TypeVar("V")
@@ -92,6 +92,9 @@ class ByGroup(Mapping[Name, V]):
 
 def checked_groups(groups: Mapping[Any, Group]) -> ByGroup[Group]:
     """Freezes a user's mapping of groups."""
+    if isinstance(groups, Mapping):
+        remedy = "Let tf_idp.group_budgets round the budgets to fewer."
+        limits.require("The number of groups", len(groups), limits.GROUPS, remedy)
     result = ByGroup(groups)
     if not result:
         raise ValueError("groups is empty. Pass at least one, as {'all': Group(epsilon=, size=)}.")
@@ -150,6 +153,11 @@ def strictest_first(groups: Mapping[Name, Group]) -> list[Name]:
 
 def count_epsilon(group: Group) -> float:
     return group.count.epsilon if group.count else 0.0
+
+
+def looks_empty(group: Group) -> bool:
+    """Whether a noisy count found nobody. Someone may be there all the same."""
+    return group.count is not None and group.size == 1
 
 
 def is_protected(group: Group) -> bool:

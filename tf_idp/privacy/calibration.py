@@ -1,22 +1,24 @@
 """Turns budgets into a plan."""
 
+import dataclasses
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tf_idp.privacy import arguments, published
+from tf_idp.privacy.allowance import Allowance
 from tf_idp.privacy.balanced import DEFAULT_BALANCE, balanced
-from tf_idp.privacy.budgets import Group, Name, checked_groups, is_protected, listed
+from tf_idp.privacy.budgets import Group, Name, checked_groups, listed, looks_empty, strictest_first
 from tf_idp.privacy.errors import PrivacyWarning
 from tf_idp.privacy.plan import Phase, Plan, checked_accountant
-from tf_idp.privacy.solving import Target
+from tf_idp.privacy.targets import Target, targets_of
 
-_METHODS = ("balanced", "uniform", "sample", "scale", "combined")
+if TYPE_CHECKING:
+    from tf_idp.privacy.ledger import Ledger
 
-# Taken literally, an infinite budget would drive the other groups' clip norms to zero.
-_STAND_IN_EPSILON = 10.0
+METHODS = ("balanced", "uniform", "sample", "scale", "combined")
 
 
 def calibrate(
@@ -29,6 +31,7 @@ def calibrate(
     steps: int | None = None,
     method: str = "balanced",
     accountant: str = "rdp",
+    after: "Ledger | None" = None,
     balance: float | None = None,
     sample_share: float | None = None,
 ) -> Plan:
@@ -43,45 +46,75 @@ def calibrate(
         epochs: Passes over the data. Give this or `steps`.
         steps: The number of steps.
         method: `"balanced"`, `"uniform"`, `"sample"`, `"scale"` or `"combined"`.
-        accountant: `"rdp"`.
+        accountant: `"rdp"`, or `"pld"`, which is slower and needs less noise.
+        after: A ledger. The plan then also fits what each group has left in it, and leaves out a
+            group that has nothing left.
         balance: For `"balanced"`: from 0 (best overall) to 1 (protect the worst-off group). The
             default is 0.5.
         sample_share: For `"combined"`: from 0 (Scale) to 1 (Sample). The default is 0.5.
 
     Raises:
-        PrivacyError: A budget is too small to be met.
+        PrivacyError: A budget is too small to be met, or the groups are not the ledger's.
+        BudgetExhaustedError: No group has anything left in the ledger.
     """
     groups = checked_groups(groups)
     checked_accountant(accountant)
-    if method not in _METHODS:
-        raise ValueError(f"method is {method!r}. Pass one of {listed(_METHODS)}.")
+    if method not in METHODS:
+        raise ValueError(f"method is {method!r}. Pass one of {listed(METHODS)}.")
     if sample_share is not None and method != "combined":
         raise ValueError(f"sample_share has no effect on {method!r}. Pass method='combined'.")
     if balance is not None and method != "balanced":
         raise ValueError(f"balance has no effect on {method!r}. Pass method='balanced'.")
-    sizes = np.array([group.size for group in groups.values()], np.float64)
+    allowances = _allowances(after)
+    if allowances and accountant == "pld":
+        _warn("A ledger charges Rényi divergences, so this plan uses accountant='rdp' instead.")
+        accountant = "rdp"
     batch_size = arguments.positive("batch_size", batch_size)
-    request = published.Request(
-        targets=_targets(groups, arguments.delta("delta", delta)),
-        shares=sizes / sizes.sum(),
-        rate=float(batch_size / sizes.sum()),
-        batch_size=batch_size,
-        steps=arguments.steps_of_run(epochs, steps, int(sizes.sum()), batch_size),
-        clip=arguments.positive("l2_norm_clip", l2_norm_clip),
+    total = sum(group.size for group in groups.values())
+    request = _request(
+        groups,
+        targets_of(groups, arguments.delta("delta", delta), accountant, allowances),
+        batch_size,
+        arguments.steps_of_run(epochs, steps, total, batch_size),
+        arguments.positive("l2_norm_clip", l2_norm_clip),
     )
-    phases = _phases(request, method, balance, sample_share)
+    phases = [_for_all(groups, each) for each in _phases(request, method, balance, sample_share)]
     plan = Plan(groups, delta, phases, accountant, epochs=epochs)
-    if method == "sample":
-        _warn_of_unseen_groups(plan, request.rate)
+    for concern in _concerns(plan, request, method):
+        _warn(concern)
     return plan
 
 
-def _targets(groups: Mapping[Name, Group], delta: float) -> tuple[Target, ...]:
-    finite = [group.epsilon for group in groups.values() if is_protected(group)]
-    most = max([_STAND_IN_EPSILON, *(2 * epsilon for epsilon in finite)])
-    return tuple(
-        Target(name, min(group.epsilon, most), group.delta or delta)
-        for name, group in groups.items()
+def _allowances(ledger: "Ledger | None") -> Mapping[Name, Allowance]:
+    if ledger is not None and not hasattr(ledger, "_allowances"):
+        raise TypeError(f"after is {ledger!r}. Pass a tf_idp.Ledger.")
+    return {} if ledger is None else ledger._allowances()
+
+
+def _request(
+    groups: Mapping[Name, Group],
+    targets: tuple[Target, ...],
+    batch_size: float,
+    steps: int,
+    clip: float,
+) -> published.Request:
+    """The batch is drawn from the groups that have a target."""
+    taking_part = [groups[target.name] for target in targets]
+    sizes = np.array([group.size for group in taking_part], np.float64)
+    batch_size = min(batch_size, float(sizes.sum()))
+    weights = np.where([looks_empty(group) for group in taking_part], 0, sizes)
+    weights = weights if weights.any() else sizes
+    rate = float(batch_size / sizes.sum())
+    return published.Request(targets, weights / weights.sum(), rate, batch_size, steps, clip)
+
+
+def _for_all(groups: Mapping[Name, Group], phase: Phase) -> Phase:
+    """`phase`, with the groups that it lacks left out."""
+    least_clip = min(phase.clip_norms.values())
+    return dataclasses.replace(
+        phase,
+        sample_rates={name: phase.sample_rates.get(name, 0.0) for name in groups},
+        clip_norms={name: phase.clip_norms.get(name, least_clip) for name in groups},
     )
 
 
@@ -99,17 +132,33 @@ def _phases(
     return [plain[method](request)]
 
 
-def _warn_of_unseen_groups(plan: Plan, common_rate: float) -> None:
+def _concerns(plan: Plan, request: published.Request, method: str) -> Iterator[str]:
+    taking_part = {target.name: plan.groups[target.name] for target in request.targets}
+    if spent := [name for name in plan.groups if name not in taking_part]:
+        yield (
+            f"The ledger has no budget left for {listed(spent)}. This plan leaves those records "
+            "out, so the model may serve them badly."
+        )
     rates = plan.phases[0].sample_rates
     unseen = [
         name
-        for name, group in plan.groups.items()
-        if rates[name] * group.size * plan.steps < 1 and rates[name] < common_rate / 100
+        for name, group in taking_part.items()
+        if rates[name] * group.size * plan.steps < 1
+        and rates[name] < request.rate / 100
+        and not looks_empty(group)
     ]
-    if unseen:
-        warnings.warn(
+    if method == "sample" and unseen:
+        yield (
             f"With method='sample' the budgets are too far apart: probably no record of "
-            f"{listed(unseen)} will ever be drawn. Use the default method.",
-            PrivacyWarning,
-            stacklevel=3,
+            f"{listed(unseen)} will ever be drawn. Use the default method."
         )
+    strictest = strictest_first(taking_part)[0]
+    if method == "uniform" and looks_empty(taking_part[strictest]):
+        yield (
+            f"With method='uniform' everyone gets the noise of {strictest!r}, which may be empty. "
+            "Use the default method, or pass between= or levels= to group_budgets."
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PrivacyWarning, stacklevel=3)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tf_idp.privacy import limits
 from tf_idp.privacy.budgets import Group, Name, NoisyCount
 
 
@@ -17,11 +18,17 @@ def dumps(data: object) -> str:
 def loads(text: str | bytes, what: str) -> Any:
     if not isinstance(text, str | bytes):
         raise TypeError(f"Got a {type(text).__name__}. Pass the {what}'s JSON text.")
+    limits.require(f"This {what}'s size in bytes", len(text), limits.JSON_BYTES, "Check the file.")
     if isinstance(text, str):
         text = text.removeprefix("\ufeff")
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
+        return _shallow(json.loads(text, object_pairs_hook=_without_repeats))
+    except RecursionError:
+        raise ValueError(
+            f"This {what} is nested more than {limits.JSON_DEPTH} deep, which is the limit. "
+            "Check the file."
+        ) from None
+    except ValueError as error:
         raise ValueError(
             f"This {what} is not valid JSON ({error}). Pass the whole text as it was written."
         ) from None
@@ -88,6 +95,17 @@ def groups_from_data(rows: list[dict[str, Any]]) -> dict[Name, Group]:
     if len(groups) < len(rows):
         raise ValueError("A group is listed twice.")
     return groups
+
+
+def _shallow(data: Any) -> Any:
+    """Returns `data`, or raises the `RecursionError` that the parser has for far deeper text."""
+    level = [data]
+    for _ in range(limits.JSON_DEPTH + 1):
+        level = [each for each in level if isinstance(each, dict | list)]
+        if not level:
+            return data
+        level = [v for each in level for v in (each.values() if isinstance(each, dict) else each)]
+    raise RecursionError
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

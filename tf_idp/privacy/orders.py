@@ -8,12 +8,11 @@ bound, and each ε that the library reports or enforces is `dp_accounting`'s at 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import special
 
 Floats = NDArray[np.float64]
 
@@ -61,6 +60,34 @@ def estimate(runs: Sequence[GaussianSteps], delta: float) -> tuple[float, float]
     return min(best, _best_of(near, runs, delta)) if near else best
 
 
+def estimate_at(runs: Sequence[GaussianSteps], order: float) -> float:
+    """An estimate of the Rényi divergence at one order."""
+
+    def step_rdp(rate: float, sigma: float, at: float) -> float:
+        return float(_step_rdp(rate, sigma, (int(at) if at == int(at) else at,))[0])
+
+    return sum(run.steps * step_bound(step_rdp, run, order) for run in runs)
+
+
+def step_bound(
+    step_rdp: Callable[[float, float, float], float], run: GaussianSteps, order: float
+) -> float:
+    """One step's divergence, also at a fractional order whose series does not converge.
+
+    (order - 1) × divergence is convex, so there the chord between two whole orders bounds it.
+    """
+    direct = step_rdp(run.rate, run.noise_multiplier, order)
+    below = math.floor(order)
+    if direct < math.inf or order == below:
+        return direct
+    weights = {below: below + 1 - order, below + 1: order - below}
+    return sum(
+        weight * (whole - 1) / (order - 1) * step_rdp(run.rate, run.noise_multiplier, whole)
+        for whole, weight in weights.items()
+        if whole > 1
+    )
+
+
 def _best_of(
     orders: tuple[float, ...], runs: Sequence[GaussianSteps], delta: float
 ) -> tuple[float, float]:
@@ -85,11 +112,13 @@ def _step_rdp(rate: float, sigma: float, orders: tuple[float, ...]) -> Floats:
 
 
 def _log_binomial(n: ArrayLike, k: ArrayLike) -> Floats:
+    from scipy import special
+
     n, k = np.asarray(n, np.float64), np.asarray(k, np.float64)
     return special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _binomial_terms(orders: tuple[int, ...]) -> tuple[NDArray[np.int64], Floats, Floats, Floats]:
     """The terms of all orders' sums, end to end: lengths, n, k and log C(n, k)."""
     lengths = np.array(orders) + 1
@@ -110,6 +139,8 @@ def _log_moments_whole(rate: float, sigma: float, orders: tuple[float, ...]) -> 
 
 def _log_moments_fractional(rate: float, sigma: float, orders: Floats, terms: int) -> Floats:
     """The series for fractional orders; infinite where `dp_accounting` would not call it done."""
+    from scipy import special
+
     alpha, i = orders[:, None], np.arange(terms, dtype=np.float64)
     split = sigma**2 * math.log(1 / rate - 1) + 0.5
     log_binomial = _log_binomial(alpha, i)

@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tf_idp.privacy import arguments, encoding, statement
-from tf_idp.privacy.accountant import IndividualizedRdpAccountant, epsilon_and_order, step_event
+from numpy.typing import ArrayLike
+
+from tf_idp.privacy import arguments, curves, encoding, limits, pld, progress, statement
 from tf_idp.privacy.budgets import (
     ByGroup,
     Group,
@@ -19,9 +20,10 @@ from tf_idp.privacy.budgets import (
     listed,
 )
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
-from tf_idp.privacy.orders import GaussianSteps
+from tf_idp.privacy.orders import Floats, GaussianSteps
+from tf_idp.privacy.renyi import epsilon_and_order
 
-# Version 2 added noisy counts. A plan without them is written as version 1.
+# Version 2 added noisy counts and the accountant "pld". Other plans are written as version 1.
 _FORMAT, _VERSION = "tf_idp.plan", 2
 
 
@@ -73,7 +75,7 @@ class Plan:
         groups: Name to `Group`.
         delta: The delta of each group that has none of its own.
         phases: The phases, in order.
-        accountant: `"rdp"`.
+        accountant: `"rdp"` or `"pld"`.
         epochs: Into how many epochs `fit` divides the steps. By default the expected number of
             passes over the data. It has no bearing on privacy.
     """
@@ -111,14 +113,32 @@ class Plan:
         return sum(phase.steps for phase in self.phases)
 
     def epsilons(self, steps: int | None = None) -> dict[Name, float]:
-        """Each group's ε at the end of the plan, or after its first `steps` steps."""
+        """Each group's ε, with any noisy count, at the end or after the first `steps` steps."""
         steps = self.steps if steps is None else arguments.count("steps", steps, least=0)
-        accountant = IndividualizedRdpAccountant(self.groups)
-        for name in self.groups:
-            for run in steps_met_by(self, name, steps):
-                accountant.compose({name: step_event(run.rate, run.noise_multiplier)}, run.steps)
-        spent = accountant.epsilons({name: delta_of(self, name) for name in self.groups})
-        return {name: spent[name] + count_epsilon(group) for name, group in self.groups.items()}
+        return {
+            name: self._trained(name, steps) + count_epsilon(self.groups[name])
+            for name in progress.shown(self.groups, "Accounting")
+        }
+
+    def privacy_curve(self, epsilon: ArrayLike) -> dict[Name, Any]:
+        """Each group's least δ at `epsilon`, for the whole plan.
+
+        Args:
+            epsilon: A number, or an array of them, which gives an array for each group.
+        """
+        wanted = "a finite number of 0 or more"
+        return self._along(curves.deltas, arguments.array("epsilon", epsilon, wanted, 1e300))
+
+    def true_positive_rates(self, false_positive_rate: ArrayLike) -> dict[Name, Any]:
+        """The largest share of each group's members that any membership attack can find.
+
+        Args:
+            false_positive_rate: The share of non-members that the attack takes for members: a
+                number, or an array of them, which gives an array for each group.
+        """
+        wanted = "a number from 0 to 1"
+        rates = arguments.array("false_positive_rate", false_positive_rate, wanted, 1)
+        return self._along(curves.true_positive_rates, rates)
 
     def statement(self, unit: str = "record") -> str:
         """What a model trained by this plan guarantees, in plain words.
@@ -167,6 +187,21 @@ class Plan:
     def __repr__(self) -> str:
         return statement.plan_table(self, guarantees(self))
 
+    def _trained(self, name: Name, steps: int) -> float:
+        """A group's ε for the first `steps` steps, without its count."""
+        runs = tuple(steps_met_by(self, name, steps))
+        if self.accountant == "pld":
+            return pld.epsilon(runs, delta_of(self, name))
+        return epsilon_and_order(runs, delta_of(self, name))[0]
+
+    def _along(self, curve: Callable[..., Floats], points: Floats) -> dict[Name, Any]:
+        values = {}
+        for name in progress.shown(self.groups, "Computing curves"):
+            runs, group = tuple(steps_met_by(self, name, self.steps)), self.groups[name]
+            found = curve(runs, delta_of(self, name), count_epsilon(group), points)
+            values[name] = found if points.ndim else float(found)
+        return values
+
 
 def delta_of(plan: Plan, name: Name) -> float:
     return plan.groups[name].delta or plan.delta
@@ -205,16 +240,17 @@ def guarantees(plan: Plan) -> list[statement.Guarantee]:
 
 
 def checked_accountant(accountant: str) -> str:
-    if accountant != "rdp":
-        raise ValueError(f"accountant is {accountant!r}. Pass 'rdp', the only one there is.")
+    if accountant not in ("rdp", "pld"):
+        raise ValueError(f"accountant is {accountant!r}. Pass 'rdp' or 'pld'.")
     return accountant
 
 
 def plan_to_data(plan: Plan) -> dict[str, Any]:
     """The plan as JSON values. A phase's lists are in the order of the groups."""
+    is_counted = any(group.count for group in plan.groups.values())
     return {
         "format": _FORMAT,
-        "version": 2 if any(group.count for group in plan.groups.values()) else 1,
+        "version": 1 if plan.accountant == "rdp" and not is_counted else 2,
         "accountant": plan.accountant,
         "delta": plan.delta,
         "epochs": plan.epochs,
@@ -258,6 +294,9 @@ def _checked_phases(phases: Sequence[Phase], groups: Mapping[Name, Group]) -> tu
         raise TypeError(f"phases is {phases!r}. Pass a list of tf_idp.Phase.")
     if not phases:
         raise ValueError("phases is empty. Pass at least one tf_idp.Phase.")
+    arguments.limited_steps(sum(phase.steps for phase in phases))
+    cells = len(groups) * len(phases)
+    limits.require("Groups × phases", cells, limits.GROUPS_TIMES_PHASES, "Use fewer phases.")
     for number, phase in enumerate(phases, 1):
         for field, named in ("sample_rates", phase.sample_rates), ("clip_norms", phase.clip_norms):
             if set(named) != set(groups):
@@ -285,9 +324,10 @@ def _refuse_overspending(plan: Plan) -> None:
         if not epsilon <= plan.groups[name].epsilon
     ]
     if over:
+        more = f"; so would {len(over) - 8} more groups" if len(over) > 8 else ""
         raise PrivacyError(
-            f"This plan overspends: {'; '.join(over)}. Raise noise_std, lower the steps or those "
-            "groups' rates or clip norms, or let tf_idp.calibrate find the numbers."
+            f"This plan overspends: {'; '.join(over[:8])}{more}. Raise noise_std, lower the steps "
+            "or those groups' rates or clip norms, or let tf_idp.calibrate find the numbers."
         )
 
 

@@ -4,12 +4,13 @@ import decimal
 import math
 import textwrap
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tf_idp.privacy import encoding
-from tf_idp.privacy.budgets import Name, display
-from tf_idp.privacy.orders import GaussianSteps
+from tf_idp.privacy import curves, encoding
+from tf_idp.privacy.budgets import Name, display, strictest_first
+from tf_idp.privacy.orders import Floats, GaussianSteps
+from tf_idp.privacy.renyi import epsilon_and_order
 
 if TYPE_CHECKING:
     from tf_idp.privacy.plan import Plan
@@ -25,6 +26,15 @@ _MEANING = (
     "{unit}, plus δ, and the same the other way round. This holds whatever else they know, and "
     "covers every prediction made with the weights. Smaller numbers protect more."
 )
+_ATTACKS = (
+    "Suppose that someone tries to tell from the weights whether a {unit} was in the training "
+    "data. Whatever their method, the share of a group's {units} that they can find depends on how "
+    "many outsiders they wrongly name as well. A blind guess finds the same share of both."
+)
+_FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
+# A whole curve takes a tenth of a second for each group and phase.
+_MOST_CURVES = 24
+_MOST_TABLE_GROUPS, _SHOWN_GROUPS = 30, 12
 _METHOD = (
     "Training takes at most {steps:,} steps. Each samples {units} independently (Poisson "
     "sampling), bounds each {unit}'s gradient by the group's clip norm, and adds Gaussian "
@@ -42,6 +52,13 @@ _PUBLIC = (
     "Group names, budgets and declared sizes are public. Which {unit} is in which group is not."
 )
 _COUNTED = "Sizes were counted with noise. The guarantees include the cost of that count."
+_STANDARD = (
+    "Randomness is standard: the operating system seeds generators that are not cryptographic."
+)
+_SECURE = (
+    "Randomness is secure: it comes from a cryptographic generator, and each noise value is a sum "
+    "of several double-precision draws."
+)
 _NOT_COVERED = (
     "Training logs, validation data, the starting weights, preprocessing statistics, the choice "
     "of hyper-parameters, training with other optimizers and other runs on the same data are not "
@@ -81,6 +98,7 @@ def in_words(
     unit: str = "record",
     accountant: str = "rdp",
     covers_ledger: bool = False,
+    secure: bool = False,
 ) -> str:
     """The statement for people. With `covers_ledger` it vouches for all that a ledger charged."""
     words = {"unit": checked_unit(unit), "units": _PLURALS[unit]}
@@ -89,13 +107,16 @@ def in_words(
         _UNITS[unit],
         _PUBLIC.format(**words),
         *([_COUNTED] if any(each.count_epsilon for each in guarantees) else []),
+        _SECURE if secure else _STANDARD,
         _NOT_COVERED_BY_LEDGER if covers_ledger else _NOT_COVERED,
     ]
     parts = [
         "Privacy statement",
         f"Each group of {words['units']} has its own differential privacy guarantee:",
         table(guarantee_rows(guarantees)),
-        *(textwrap.fill(text, 96) for text in (_MEANING.format(**words), method, *notes)),
+        *(textwrap.fill(text.format(**words), 96) for text in (_MEANING, _ATTACKS)),
+        table(_attack_rows(guarantees, accountant)),
+        *(textwrap.fill(text, 96) for text in (method, *notes)),
         "\n".join(textwrap.fill(f"- {text}", 96, subsequent_indent="  ") for text in limits),
     ]
     return "\n\n".join(parts) + "\n"
@@ -108,6 +129,7 @@ def to_data(
     unit: str = "record",
     accountant: str = "rdp",
     seeded: bool = False,
+    secure: bool = False,
 ) -> dict[str, Any]:
     """The statement as JSON values. `plans` are from `plan_to_data`."""
     if seeded:
@@ -119,6 +141,8 @@ def to_data(
         "unit": checked_unit(unit),
         "neighbours": "add or remove one",
         "accountant": accountant,
+        "randomness": "secure" if secure else "standard",
+        "false_positive_rates": list(_FALSE_POSITIVE_RATES),
         "groups": [
             {
                 "name": encoding.from_name(each.name),
@@ -127,8 +151,9 @@ def to_data(
                 "epsilon": encoding.from_float(each.epsilon),
                 "delta": each.delta,
                 "count_epsilon": each.count_epsilon,
+                "true_positive_rates": rates.tolist(),
             }
-            for each in guarantees
+            for each, rates in zip(guarantees, _attack_limits(guarantees, accountant), strict=True)
         ],
         "plans": list(plans),
     }
@@ -141,14 +166,21 @@ def checked_unit(unit: str) -> str:
 
 
 def plan_table(plan: "Plan", guarantees: Sequence[Guarantee]) -> str:
+    names = list(plan.groups)
+    if len(names) > _MOST_TABLE_GROUPS:
+        names = strictest_first(plan.groups)
+        names = [names[k * (len(names) - 1) // (_SHOWN_GROUPS - 1)] for k in range(_SHOWN_GROUPS)]
+        guarantees = [each for each in guarantees if each.name in names]
     rows = [("phase", "steps", "noise std", "batch size", "group", "sample rate", "clip norm")]
     for number, phase in enumerate(plan.phases, 1):
         lead = (str(number), f"{phase.steps:,}", f"{phase.noise_std:.4g}", f"{phase.batch_size:g}")
-        for name in plan.groups:
+        for name in names:
             rate, clip = phase.sample_rates[name], phase.clip_norms[name]
             rows.append((*lead, display(name), f"{rate:.4g}", f"{clip:.4g}"))
             lead = ("", "", "", "")
     title = f"Plan: steps {plan.steps:,}, epochs {plan.epochs:g}, accountant {plan.accountant}"
+    if len(names) < len(plan.groups):
+        title += f", groups {len(plan.groups):,} ({len(names)} shown)"
     return "\n\n".join([title, table(guarantee_rows(guarantees)), table(rows)])
 
 
@@ -172,9 +204,33 @@ def guarantee_rows(guarantees: Sequence[Guarantee]) -> Sequence[Sequence[str]]:
     return rows
 
 
-def _rounded_up(value: float) -> str:
-    """Six digits that never understate `value`."""
-    context = decimal.Context(prec=6, rounding=decimal.ROUND_CEILING)
+def _attack_rows(guarantees: Sequence[Guarantee], accountant: str) -> Sequence[Sequence[str]]:
+    ordered = sorted(guarantees, key=lambda each: each.budget)
+    rows = [("outsiders named", *(f"{100 * rate:g}%" for rate in _FALSE_POSITIVE_RATES))]
+    for each, rates in zip(ordered, _attack_limits(ordered, accountant), strict=True):
+        shares = (f"{_rounded_up(100 * rate, digits=3)}%" for rate in rates.tolist())
+        rows.append((f"most found in {display(each.name)}", *shares))
+    return rows
+
+
+def _attack_limits(guarantees: Sequence[Guarantee], accountant: str) -> Iterator[Floats]:
+    """Each group's best true-positive rates: exact where that is quick, else an upper bound."""
+    is_quick = sum(len(each.runs or ()) for each in guarantees) <= _MOST_CURVES
+    for each in guarantees:
+        if each.runs is not None and is_quick:
+            yield curves.true_positive_rates(
+                each.runs, each.delta, each.count_epsilon, _FALSE_POSITIVE_RATES
+            )
+            continue
+        order = each.order
+        if each.runs is not None and accountant == "rdp":
+            order = epsilon_and_order(each.runs, each.delta)[1]
+        yield curves.true_positive_bounds(each.epsilon, each.delta, order, _FALSE_POSITIVE_RATES)
+
+
+def _rounded_up(value: float, digits: int = 6) -> str:
+    """Digits that never understate `value`."""
+    context = decimal.Context(prec=digits, rounding=decimal.ROUND_CEILING)
     return f"{float(context.create_decimal(repr(value))):g}"
 
 

@@ -1,0 +1,67 @@
+"""Privacy loss distributions of sampled Gaussian steps, by `dp_accounting`.
+
+Claim: `epsilon` is never below the true ε of steps that were all fixed beforehand.
+
+Argument: `dp_accounting` rounds pessimistically (Doroshenko et al., "Connect the dots", 2022), so
+any grid gives an upper bound. The Rényi bound is another, and the smaller of two bounds is one.
+
+Stored plans are checked again on loading, so the grid may be refined but never coarsened.
+"""
+
+import functools
+import math
+from typing import Any
+
+from tf_idp.privacy.orders import GaussianSteps, estimate
+from tf_idp.privacy.renyi import LEAST_MULTIPLIER, costly, epsilon_and_order
+
+Runs = tuple[GaussianSteps, ...]
+
+# Beyond these, rounding in the Fourier transform or the size of the grid leaves only Rényi's bound.
+LEAST_DELTA, _MOST_STEPS, _MOST_EPSILON, _MOST_MULTIPLIER = 1e-12, 1_000_000, 500, 1e6
+_DEFAULT_INTERVAL = 1e-4  # That of `dp_accounting`.
+_MOST_POINTS = 100_000  # For one step.
+
+
+@functools.lru_cache(maxsize=16384)
+def epsilon(runs: Runs, delta: float) -> float:
+    renyi = epsilon_and_order(runs, delta)[0]
+    losses = distribution(runs) if delta >= LEAST_DELTA else None
+    return renyi if losses is None else min(renyi, float(losses.get_epsilon_for_delta(delta)))
+
+
+def distribution(runs: Runs) -> Any:
+    """The steps' `PrivacyLossDistribution`; `None` if they are free, or it is out of reach."""
+    from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
+
+    runs = tuple(costly(runs))
+    interval = _interval(runs)
+    if interval is None:
+        return None
+    parts = [
+        from_gaussian_mechanism(
+            run.noise_multiplier, sampling_prob=run.rate, value_discretization_interval=interval
+        ).self_compose(run.steps)
+        for run in runs
+    ]
+    return functools.reduce(lambda first, second: first.compose(second), parts)
+
+
+def _interval(runs: Runs) -> float | None:
+    """The grid's spacing: about a twentieth of the spread of one step's privacy loss."""
+    steps = sum(run.steps for run in runs)
+    usable = all(LEAST_MULTIPLIER <= run.noise_multiplier <= _MOST_MULTIPLIER for run in runs)
+    if not (usable and 0 < steps <= _MOST_STEPS):
+        return None
+    scale = estimate(runs, 1e-6)[0]
+    if not scale <= _MOST_EPSILON:
+        return None
+    fine = scale / (100 * math.sqrt(steps))
+    # Where the default is fine enough it is used, so that a check with default settings agrees.
+    return max(fine, min(3 * fine, _DEFAULT_INTERVAL), max(map(_span, runs)) / _MOST_POINTS)
+
+
+def _span(run: GaussianSteps) -> float:
+    """The largest privacy loss of one step, for noise within ten standard deviations."""
+    unsampled = 10 / run.noise_multiplier + 0.5 / run.noise_multiplier**2
+    return math.log1p(run.rate * math.expm1(unsampled)) if unsampled < 500 else unsampled
