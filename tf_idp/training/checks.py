@@ -11,11 +11,17 @@ from tf_idp.mechanism import randomness
 from tf_idp.privacy.budgets import listed
 from tf_idp.privacy.errors import PrivacyError
 from tf_idp.training.examples import PUBLIC_RANDOMNESS, Example, raw_writes
+from tf_idp.training.fixed_statistics import uses_batch_statistics
 from tf_idp.training.forward import Forward
 from tf_idp.training.layers import all_layers, is_builtin
 from tf_idp.training.scope import RecordScope
 
 _MIXING = ("MixUp", "CutMix", "Mosaic")
+_BATCH_STATISTICS = (
+    "mixes the records of a batch and stores their statistics. Compile the copy that "
+    "tf_idp.replace_batch_normalization(model) returns, which has pretrained statistics frozen and "
+    "GroupNormalization or LayerNormalization elsewhere."
+)
 
 
 def refuse(findings: Sequence[str]) -> None:
@@ -28,8 +34,11 @@ def layer_findings(
     model: keras.Model, public_layers: Collection[str], in_transform: Sequence[keras.Layer]
 ) -> list[str]:
     """What the types and settings of the model's and the transform's layers show."""
-    problems = [(layer, _problem(layer)) for layer in all_layers(model)]
-    found = [f"{_named(layer)} {problem}" for layer, problem in problems if problem]
+    problems: dict[str, list[keras.Layer]] = {}
+    for layer in all_layers(model):
+        if problem := _problem(layer):
+            problems.setdefault(problem, []).append(layer)
+    found = [f"{_named(*layers)} {problem}" for problem, layers in problems.items()]
     layers = [*all_layers(model), *in_transform]
     if unknown := sorted(set(public_layers) - {layer.name for layer in layers}):
         raise ValueError(
@@ -79,15 +88,18 @@ def traced_findings(forward: Forward, traced: Any, spec: Example) -> list[str]:
     return found
 
 
-def _named(layer: keras.Layer) -> str:
-    return f"{type(layer).__name__} {layer.name!r}"
+def _named(layer: keras.Layer, *alike: keras.Layer) -> str:
+    others = f", like {listed([each.name for each in alike])}," if alike else ""
+    return f"{type(layer).__name__} {layer.name!r}{others}"
 
 
 def _problem(layer: keras.Layer) -> str | None:
-    if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
+    if uses_batch_statistics(layer):
+        return _BATCH_STATISTICS
+    if getattr(layer, "preprocessor", None) is not None and hasattr(layer, "preprocess_samples"):
         return (
-            "mixes the records of a batch and stores their statistics. Use GroupNormalization or "
-            "LayerNormalization, or freeze it with layer.trainable = False."
+            "has a preprocessor, which private training would skip. Apply it to the data or in "
+            "PoissonBatches(transform=...), and set the model's preprocessor to None."
         )
     if any(isinstance(layer, getattr(keras.layers, name, ())) for name in _MIXING):
         return "mixes the records of a batch. Use augmentation that works on one record."
