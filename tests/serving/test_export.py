@@ -8,15 +8,11 @@ from keras import layers
 
 import tf_idp
 from tests.helpers import open_plan, small_batches, small_data, small_model, small_plan
+from tests.serving.models import echo, private, served
 from tests.training.test_fit import functional, subclassed
 from tf_idp import IndividualizedDPKerasSGD, PoissonBatches
 
 PLAN = small_plan()
-
-
-def served(folder, **inputs):
-    loaded = tf.saved_model.load(folder)
-    return loaded.signatures["serving_default"](**{k: tf.constant(v) for k, v in inputs.items()})
 
 
 def test_a_version_holds_the_weights_and_statement_and_nothing_else(tmp_path):
@@ -83,3 +79,26 @@ def test_any_column_name_can_be_served(tmp_path):
     )
     expected = model({key: tf.constant([[1.0 + i]]) for i, key in enumerate(inputs)})
     np.testing.assert_allclose(found["output_0"], expected, rtol=1e-5)
+
+
+def test_a_full_disk_adds_no_version_and_harms_none(tmp_path):
+    """A limit on file sizes fails a real write, in each of the three largest files in turn."""
+    resource = pytest.importorskip("resource")
+    model = private(keras.Sequential([keras.Input((20_000,)), layers.Dense(1)]))
+    options = {"warmup": np.ones((4, 20_000)), "models_config": True}
+    first = tf_idp.export(echo(1, "mse"), tmp_path / "model", models_config=True)
+    padded = np.random.default_rng(0).random((2, 20_000), "float32")
+    in_graph = {
+        "preprocess": lambda x: x + tf.reduce_sum(padded, 0),
+        "input_signature": [tf.TensorSpec([None, 20_000])],
+    }
+    before, limits = sorted(tmp_path.rglob("*")), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for most, more in (60_000, {}), (120_000, in_graph), (300_000, {}):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most, limits[1]))
+        try:
+            with pytest.raises(OSError, match="No version was added"):
+                tf_idp.export(model, tmp_path / "model", **options | more)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert sorted(tmp_path.rglob("*")) == before
+    assert tf_idp.read_statement(first).verified

@@ -1,4 +1,1 @@
-"""Export for TF Serving."""
-
-# This may set off `_registration`, which must not find one of these modules half imported.
-import keras  # noqa: F401
+"""Export for TF Serving. `reader`, and all that it uses, imports no TensorFlow."""

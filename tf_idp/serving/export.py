@@ -1,7 +1,8 @@
 """Writes a trained model as a SavedModel version, with its privacy statement."""
 
+import errno
 import os
-import re
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,110 +10,120 @@ import keras
 import tensorflow as tf
 
 from tf_idp.privacy import encoding
-from tf_idp.storage.versions import publish_next_version
+from tf_idp.serving import inputs, manifest
+from tf_idp.serving.archive import build_archive
+from tf_idp.serving.config import Listing
+from tf_idp.serving.outputs import Answers
+from tf_idp.serving.preprocessing import Preprocessing
+from tf_idp.serving.warmup import checked_records, write_warmup
+from tf_idp.storage.versions import local_folder, publish_next_version
 from tf_idp.training import checks
 from tf_idp.training.layers import all_layers
 from tf_idp.training.loop import private_optimizer
 
+_DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EACCES
+
 
 def export(
-    model: keras.Model, path: str | os.PathLike[str], *, input_signature: Any = None
+    model: keras.Model,
+    path: str | os.PathLike[str],
+    *,
+    input_signature: Any = None,
+    preprocess: Callable[..., Any] | None = None,
+    outputs: Collection[str] | Mapping[str, str] | None = None,
+    labels_only: bool | Collection[str] = False,
+    top_k: int | Mapping[str, int] | None = None,
+    decimals: int | Mapping[str, int] | None = None,
+    example_signature: bool = False,
+    warmup: Any = True,
+    models_config: bool | str | os.PathLike[str] = False,
 ) -> Path:
     """Writes the next numbered SavedModel version under `path`, and returns its folder.
 
-    The version holds the weights that inference needs, a `serving_default` signature, and
-    `assets.extra/privacy_statement.txt` and `.json`. It appears whole or not at all.
+    The version holds the weights that inference needs, a `serving_default` signature, warm-up
+    requests and the privacy statement, which `read_statement` checks against the other files. It
+    appears whole or not at all.
+
+    `outputs`, `labels_only`, `top_k` and `decimals` reveal less per query, in every signature. They
+    change no ε. Given by name, the last three apply to those outputs alone.
 
     Args:
         model: A model compiled with one of this library's optimizers.
         path: A local folder, which TF Serving can take as a model's base path.
         input_signature: As in Keras's `model.export`: a list that holds the `tf.TensorSpec`s of the
             model's one argument. By default, those of its inputs or of its training data.
+        preprocess: Turns one raw record into the model's input, as a `transform` did in training,
+            but without label or augmentation. `input_signature` then describes the raw records.
+        outputs: The outputs to serve, or a mapping from each to the name to serve it under.
+        labels_only: Serves `<output>_labels` in place of scores.
+        top_k: Serves the best classes, as `<output>_labels` and `<output>_scores`.
+        decimals: Rounds scores to this many decimal places.
+        example_signature: Adds `serving_examples`, which takes serialized `tf.train.Example`s.
+        warmup: `True` for a made-up record, `False` for none, or a batch of public records. These
+            are stored as they are, with no protection.
+        models_config: Lists the model in `models.config` in the folder above `path`. Pass the path
+            at which the server sees that folder, or `True` for a container's `/models`.
     """
     optimizer = private_optimizer(model)
-    if "://" in os.fspath(path):
-        raise ValueError(f"{path} is not a local folder. Export locally, then copy the version.")
+    root = local_folder(path)
     if not model.built:
         raise ValueError("The model has no weights yet. Train it before you export it.")
-    checks.refuse(checks.adapted_findings(all_layers(model), optimizer._public_layers))
-    words, data = optimizer._checked_account().statement()
-    if input_signature is None:
-        specs = _input_specs(model, optimizer._workshop.input_spec)
+    answers = Answers(outputs, labels_only, top_k, decimals)
+    listing = Listing.of(root, models_config) if models_config else None
+
+    preprocessing, layers = None, all_layers(model)
+    if preprocess is not None:
+        specs = inputs.raw_specs(input_signature)
+        preprocessing = Preprocessing(preprocess, specs)
+        layers += preprocessing.layers
+    elif input_signature is not None:
+        specs = inputs.given_specs(input_signature)
     else:
-        specs = _given_specs(input_signature)
+        specs = inputs.model_specs(model, optimizer._workshop.input_spec)
+    checks.refuse(checks.adapted_findings(layers, optimizer._public_layers))
+    words, data = optimizer._checked_account().statement()
+
+    archive, specs = build_archive(
+        model, specs, answers, preprocessing, with_examples=example_signature
+    )
+    is_given = warmup is not None and not isinstance(warmup, bool)
+    records = checked_records(warmup, specs) if is_given else None
 
     def write(folder: Path) -> None:
-        _archive(model, specs).write_out(str(folder), verbose=False)
-        extra = folder / "assets.extra"
-        extra.mkdir(exist_ok=True)
-        (extra / "privacy_statement.txt").write_text(words, encoding="utf-8")
-        (extra / "privacy_statement.json").write_text(encoding.dumps(data), encoding="utf-8")
+        archive.write_out(str(folder), verbose=False)
+        (folder / manifest.EXTRA).mkdir(exist_ok=True)
+        if is_given or warmup:
+            write_warmup(folder, specs, records)
+        (folder / manifest.WORDS).write_bytes(words.encode())
+        (folder / manifest.DATA).write_bytes(encoding.dumps(data).encode())
+        written = manifest.Manifest(manifest.digests(folder), answers.applied)
+        (folder / manifest.MANIFEST).write_bytes(written.to_json().encode())
 
-    return publish_next_version(Path(path), write)
-
-
-def _archive(model: keras.Model, specs: Any) -> keras.export.ExportArchive:
-    """Tracks only what inference reads: `track(model)` would add seeds and metrics."""
-
-    def serve(inputs: Any) -> Any:
-        return model(inputs, training=False)
-
-    def by_name(inputs: Any) -> Any:
-        outputs = serve(inputs)
-        if isinstance(outputs, dict):
-            return outputs
-        flat = tf.nest.flatten(outputs)
-        names = getattr(model, "output_names", None) or []
-        if len(flat) == 1 or len(set(names)) != len(flat):
-            names = [f"output_{index}" for index in range(len(flat))]
-        return dict(zip(names, flat, strict=True))
-
-    archive = keras.export.ExportArchive()
-    for layer in all_layers(model):
-        for value in vars(layer).values():
-            if isinstance(value, tf.saved_model.experimental.TrackableResource):  # Lookup tables.
-                archive.track(value)
-    archive.add_endpoint("serve", serve, input_signature=[specs])
-    archive.add_endpoint("serving_default", by_name, input_signature=[specs])
-    return archive
+    try:
+        version = publish_next_version(root, write)
+    except (OSError, tf.errors.OpError) as error:
+        if (code := _disk_error(error)) is None:
+            raise
+        raise OSError(
+            code,
+            f"{os.strerror(code)}. No version was added to {root}, and the earlier ones are "
+            "untouched. Make room or choose another folder, and export again.",
+        ) from error
+    if listing is not None:
+        _list(listing, version)  # Only now: a server does not start while a model has no version.
+    return version
 
 
-def _given_specs(signature: Any) -> Any:
-    if isinstance(signature, list | tuple) and len(signature) == 1:
-        signature = signature[0]
-
-    def as_spec(value: Any) -> tf.TensorSpec:
-        if not isinstance(value, tf.TensorSpec | keras.InputSpec | keras.KerasTensor):
-            raise TypeError(
-                f"input_signature holds {value!r}. Pass [tf.TensorSpec([None, ...], dtype)]."
-            )
-        return tf.TensorSpec(value.shape, value.dtype or keras.config.floatx(), value.name)
-
-    return tf.nest.map_structure(as_spec, signature)
+def _disk_error(error: Exception) -> int | None:
+    """TensorFlow reports the operating system's errors only as text."""
+    if isinstance(error, OSError):
+        return error.errno if error.errno in _DISK_ERRORS else None
+    return next((code for code in _DISK_ERRORS if os.strerror(code) in str(error)), None)
 
 
-def _input_specs(model: keras.Model, trained_on: Any) -> Any:
-    if getattr(model, "inputs", None):
-        inputs = model.inputs if isinstance(model, keras.Sequential) else model.input
-        inputs = inputs[0] if isinstance(inputs, list) and len(inputs) == 1 else inputs
-        return _named(inputs, lambda each: each.shape[1:])
-    if trained_on is None:
-        raise ValueError(
-            "This subclassed model has not been trained in this process, so its inputs are "
-            "unknown. Pass input_signature=[tf.TensorSpec([None, ...], dtype)]."
-        )
-    return _named(trained_on, lambda each: each.shape)
-
-
-def _named(inputs: Any, record_shape: Any) -> Any:
-    """Specs for any batch size, named by their dict keys, their `Input`s or their positions."""
-    specs: list[tf.TensorSpec] = []
-    for path, each in keras.tree.flatten_with_path(inputs):
-        own = each.name if each.name and not each.name.startswith("keras_tensor") else None
-        keyed = any(isinstance(part, str) for part in path)
-        name = "_".join(map(str, path if keyed else [own] if own else ["inputs", *path]))
-        name = re.sub(r"[^A-Za-z0-9_]", "_", name)
-        if not name[:1].isalpha() or any(name == spec.name for spec in specs):
-            name = f"inputs_{len(specs)}_{name}".rstrip("_")
-        specs.append(tf.TensorSpec([None, *record_shape(each)], each.dtype, name))
-    return keras.tree.pack_sequence_as(inputs, specs)
+def _list(listing: Listing, version: Path) -> None:
+    try:
+        listing.add()
+    except (OSError, ValueError) as error:
+        error.add_note(f"{version} is complete, but {listing.file} was left as it was.")
+        raise

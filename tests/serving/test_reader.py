@@ -1,0 +1,137 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import tf_idp
+from tests.helpers import ROOT, run_python
+from tests.serving.models import served
+
+SAMPLE = ROOT / "tests/data/export_v1"
+DIGEST = "638b4dcb42e09735f23849ad5e29e2cdec7284a362119b1ab0c684927167f7a2"
+WITHOUT_DIGESTS = ROOT / "tests/data/export_without_digests"
+WEIGHTS = "variables/variables.data-00000-of-00001"
+
+
+@pytest.fixture
+def version(tmp_path):
+    return shutil.copytree(SAMPLE, tmp_path / "model/10")
+
+
+def test_the_stored_sample_opens_without_tensorflow():
+    code = """
+import sys, tf_idp
+found = tf_idp.read_statement(sys.argv[1])
+print(found.digest, found.data["groups"][0]["budget"], {"tensorflow", "keras"} & set(sys.modules))
+"""
+    assert run_python(code, SAMPLE).split() == [DIGEST, "4.0", "set()"]
+
+
+def test_the_stored_sample_serves_what_it_says():
+    found = tf_idp.read_statement(SAMPLE, digest=DIGEST.upper())
+    assert found.verified
+    assert found.outputs == {"output_0": {"labels_only": False, "top_k": None, "decimals": 2}}
+    assert found.text.startswith("Privacy statement") and found.text in str(found)
+    assert "decimals=2" in str(found)
+    score = served(SAMPLE, inputs=[[0.1, 0.2, 0.3, 0.4]])["output_0"].numpy()
+    np.testing.assert_allclose(score, score.round(2), atol=1e-7)
+
+
+def test_an_export_without_digests_is_read_but_not_vouched_for():
+    with pytest.warns(tf_idp.PrivacyWarning, match="no digests"):
+        found = tf_idp.read_statement(WITHOUT_DIGESTS)
+    assert (found.verified, found.digest, found.outputs) == (False, None, {})
+    assert found.data["private"] and "NOT CHECKED" in str(found)
+    with pytest.raises(tf_idp.PrivacyError, match="no digests"):
+        tf_idp.read_statement(WITHOUT_DIGESTS, digest=DIGEST)
+
+
+def test_a_model_folder_gives_its_highest_version(version):
+    shutil.copytree(WITHOUT_DIGESTS, version.with_name("9"))
+    shutil.copytree(WITHOUT_DIGESTS, version.with_name(".draft-11"))
+    assert tf_idp.read_statement(str(version.parent)).folder == version
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        WEIGHTS,
+        "variables/variables.index",
+        "saved_model.pb",
+        "assets.extra/privacy_statement.txt",
+        "assets.extra/privacy_statement.json",
+    ],
+)
+def test_a_file_that_differs_is_found(version, name):
+    content = bytearray((version / name).read_bytes())
+    content[5] ^= 1
+    (version / name).write_bytes(content)
+    with pytest.raises(tf_idp.PrivacyError, match=f"{name} has changed"):
+        tf_idp.read_statement(version)
+    (version / name).unlink()
+    with pytest.raises(tf_idp.PrivacyError, match=f"{name} is missing"):
+        tf_idp.read_statement(version)
+
+
+def test_weights_of_another_run_are_found_behind_a_link(version):
+    shutil.rmtree(version / "variables")
+    (version / "variables").symlink_to(WITHOUT_DIGESTS / "variables")
+    with pytest.raises(tf_idp.PrivacyError, match=f"{WEIGHTS} has changed"):
+        tf_idp.read_statement(version)
+
+
+def test_only_files_that_no_loader_reads_may_be_added(version):
+    for name in ".DS_Store", "variables/._variables.index", "assets.extra/notes.txt":
+        (version / name).write_text("mine")
+    (version / "assets.extra/tf_serving_warmup_requests").unlink()
+    assert tf_idp.read_statement(version).digest == DIGEST
+    (version / "model.tflite").write_text("other weights")
+    with pytest.raises(tf_idp.PrivacyError, match=r"model\.tflite was added"):
+        tf_idp.read_statement(version)
+
+
+def test_a_rewritten_manifest_shows_only_against_a_digest_kept_elsewhere(version):
+    file = version / "assets.extra/export.json"
+    data = json.loads(file.read_text())
+    file.write_text(json.dumps(data, sort_keys=True), "utf-8-sig")
+    assert tf_idp.read_statement(version).digest == DIGEST
+
+    (version / WEIGHTS).unlink()
+    del data["sha256"][WEIGHTS]
+    file.write_text(json.dumps(data))
+    assert tf_idp.read_statement(version).verified
+    with pytest.raises(tf_idp.PrivacyError, match="was expected"):
+        tf_idp.read_statement(version, digest=DIGEST)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda text: text[:100], "not valid JSON"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (lambda text: text.replace('"sha256"', '"md5"'), "damaged"),
+        (lambda text: text.replace('"outputs": {', '"outputs": {"a": 1,'), "damaged"),
+    ],
+)
+def test_a_damaged_manifest_is_never_taken_for_a_missing_one(version, edit, message):
+    file = version / "assets.extra/export.json"
+    file.write_text(edit(file.read_text()))
+    with pytest.raises(ValueError, match=message):
+        tf_idp.read_statement(version)
+
+
+def test_wrong_paths_are_explained(version, tmp_path):
+    for path, kind, message in [
+        (tmp_path, ValueError, "one model's folder: .*model"),
+        (tmp_path / "nowhere", FileNotFoundError, "does not exist"),
+        (version / "saved_model.pb", ValueError, "is a file"),
+        (version / "variables", ValueError, "no exported version"),
+        ("gs://bucket/model", ValueError, "not a local folder"),
+        (None, TypeError, "path of a folder"),
+    ]:
+        with pytest.raises(kind, match=message):
+            tf_idp.read_statement(path)
+    shutil.rmtree(version / "assets.extra")
+    with pytest.raises(tf_idp.PrivacyError, match="no guarantee is known"):
+        tf_idp.read_statement(version)

@@ -1,0 +1,108 @@
+"""What a served model takes: named tensors for any batch size, or serialized `tf.Example`s."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def given_specs(signature: Any) -> Any:
+    """A user's `input_signature`, as the `tf.TensorSpec`s of the model's one argument."""
+    if isinstance(signature, list | tuple) and len(signature) == 1:
+        signature = signature[0]
+
+    def as_spec(value: Any) -> tf.TensorSpec:
+        if not isinstance(value, tf.TensorSpec | keras.InputSpec | keras.KerasTensor):
+            raise TypeError(
+                f"input_signature holds {value!r}. Pass [tf.TensorSpec([None, ...], dtype)]."
+            )
+        return tf.TensorSpec(value.shape, value.dtype or keras.config.floatx(), value.name)
+
+    return tf.nest.map_structure(as_spec, signature)
+
+
+def raw_specs(signature: Any) -> Any:
+    """The specs of what `preprocess` is given, with a batch axis."""
+    if signature is None:
+        raise ValueError(
+            "preprocess needs an input_signature that describes a batch of raw records, such as "
+            "[tf.TensorSpec([None, 28, 28, 1], tf.uint8, 'image')]."
+        )
+    specs = given_specs(signature)
+    if not all(spec.shape.rank for spec in tf.nest.flatten(specs)):
+        raise ValueError("input_signature lacks a batch axis. Start each shape with None.")
+    return _named(specs, lambda each: each.shape[1:])
+
+
+def model_specs(model: keras.Model, trained_on: Any) -> Any:
+    """The specs of the model's inputs, else of the examples that it was trained on."""
+    if getattr(model, "inputs", None):
+        inputs = model.inputs if isinstance(model, keras.Sequential) else model.input
+        inputs = inputs[0] if isinstance(inputs, list) and len(inputs) == 1 else inputs
+        return _named(inputs, lambda each: each.shape[1:])
+    if trained_on is None:
+        raise ValueError(
+            "This subclassed model has not been trained in this process, so its inputs are "
+            "unknown. Pass input_signature=[tf.TensorSpec([None, ...], dtype)]."
+        )
+    return _named(trained_on, lambda each: each.shape)
+
+
+def as_served(specs: Any, traced: Any) -> Any:
+    """`specs` under the names that TensorFlow gave them in a concrete function."""
+    pairs = zip(tf.nest.flatten(specs), traced.inputs, strict=False)  # Captures come last.
+    named = [tf.TensorSpec(spec.shape, spec.dtype, tensor.op.name) for spec, tensor in pairs]
+    return tf.nest.pack_sequence_as(specs, named)
+
+
+def parse_examples(serialized: tf.Tensor, specs: Any) -> Any:
+    """Each input from the feature of its name, which every example must have."""
+    features = {}
+    for spec in tf.nest.flatten(specs):
+        if not spec.shape.rank or not spec.shape[1:].is_fully_defined():
+            raise ValueError(
+                f"example_signature needs records of a fixed shape, but {spec.name!r} has "
+                f"{spec.shape}. Pass an input_signature in which only the first axis is None."
+            )
+        features[spec.name] = tf.io.FixedLenFeature(spec.shape[1:], _feature_type(spec.dtype))
+    parsed = tf.io.parse_example(serialized, features)
+    return tf.nest.map_structure(lambda spec: tf.cast(parsed[spec.name], spec.dtype), specs)
+
+
+def as_examples(batch: dict[str, tf.Tensor]) -> tf.Tensor:
+    """A batch of named inputs as the serialized examples that `parse_examples` reads."""
+
+    def feature(value: tf.Tensor) -> tf.train.Feature:
+        dtype = _feature_type(value.dtype)
+        kind = {tf.string: "bytes_list", tf.float32: "float_list", tf.int64: "int64_list"}[dtype]
+        values = tf.reshape(tf.cast(value, dtype), [-1]).numpy().tolist()
+        return tf.train.Feature(**{kind: {"value": values}})
+
+    rows = (dict(zip(batch, map(feature, row), strict=True)) for row in _rows(batch))
+    examples = [tf.train.Example(features={"feature": row}) for row in rows]
+    return tf.constant([each.SerializeToString() for each in examples])
+
+
+def _rows(batch: dict[str, tf.Tensor]) -> Any:
+    return zip(*map(tf.unstack, batch.values()), strict=True)
+
+
+def _feature_type(dtype: tf.DType) -> tf.DType:
+    return tf.string if dtype == tf.string else tf.float32 if dtype.is_floating else tf.int64
+
+
+def _named(inputs: Any, record_shape: Callable[[Any], Any]) -> Any:
+    """Specs for any batch size, named by their dict keys, their `Input`s or their positions."""
+    specs: list[tf.TensorSpec] = []
+    for path, each in keras.tree.flatten_with_path(inputs):
+        own = each.name if each.name and not each.name.startswith("keras_tensor") else None
+        keyed = any(isinstance(part, str) for part in path)
+        name = "_".join(map(str, path if keyed else [own] if own else ["inputs", *path]))
+        name = re.sub(r"[^A-Za-z0-9_]", "_", name)
+        # TensorFlow cannot keep apart two names that differ only in case.
+        if not name[:1].isalpha() or any(name.lower() == spec.name.lower() for spec in specs):
+            name = f"inputs_{len(specs)}_{name}".rstrip("_")
+        specs.append(tf.TensorSpec([None, *record_shape(each)], each.dtype, name))
+    return keras.tree.pack_sequence_as(inputs, specs)
