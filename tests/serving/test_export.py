@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import keras
 import numpy as np
@@ -7,7 +8,7 @@ import tensorflow as tf
 from keras import layers
 
 import tf_idp
-from tests.helpers import open_plan, small_batches, small_data, small_model, small_plan
+from tests.helpers import ROOT, open_plan, small_batches, small_data, small_model, small_plan
 from tests.serving.models import echo, private, served
 from tests.training.test_fit import functional, subclassed
 from tf_idp import IndividualizedDPKerasSGD, PoissonBatches
@@ -102,3 +103,10 @@ def test_a_full_disk_adds_no_version_and_harms_none(tmp_path):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert sorted(tmp_path.rglob("*")) == before
     assert tf_idp.read_statement(first).verified
+
+
+def test_a_version_is_not_written_into_another(tmp_path):
+    version = shutil.copytree(ROOT / "tests/data/export_v1", tmp_path / "1")
+    with pytest.raises(ValueError, match="folder above"):
+        tf_idp.export(echo(1, "mse"), version)
+    assert tf_idp.read_statement(version).folder == version

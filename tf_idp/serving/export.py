@@ -66,6 +66,8 @@ def export(
     """
     optimizer = private_optimizer(model)
     root = local_folder(path)
+    if (root / manifest.MANIFEST).exists():
+        raise ValueError(f"{root} is itself a version. Pass the folder above it.")
     if not model.built:
         raise ValueError("The model has no weights yet. Train it before you export it.")
     answers = Answers(outputs, labels_only, top_k, decimals)
