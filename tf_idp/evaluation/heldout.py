@@ -53,33 +53,15 @@ class HeldOut:
                 "A report is not private, so it takes no PoissonBatches. Pass held-out records."
             )
         refuse_misaligned(data, membership)
-        self._source, self._output = _opened(data), output
-        self._maker = ExampleMaker(self._source, transform)
-        if self._source.size == 0 or len(self._maker.spec) < 2:
+        self.source, self._output = _opened(data), output
+        self._maker = ExampleMaker(self.source, transform)
+        if self.source.size == 0 or len(self._maker.spec) < 2:
             raise ValueError("The held-out data has no labelled records. Pass (x, y).")
-        labels = grouping.labels_of(self._source, membership)
-        self._labels = (
-            np.full(self._source.size, None) if membership is None else np.concatenate(list(labels))
-        )
-        self._has_groups = membership is not None
+        labels = grouping.labels_of(self.source, membership)
+        self.labels = None if membership is None else np.concatenate(list(labels))
 
     def groups(self, plan: Plan | None) -> dict[Name, Array]:
-        """Each group's rows: the plan's groups from the strictest up, or else those that occur."""
-        names = strictest_first(plan.groups) if plan else []
-        if not self._has_groups:
-            if len(names) > 1:
-                raise ValueError(f"The plan has the groups {listed(names)}. Pass membership=.")
-            return {names[0] if names else "all": np.arange(self._source.size)}
-        found = grouping.distinct_labels(self._labels)[0]
-        if any(label_key(label) is None for label in found):
-            raise ValueError(
-                "membership has labels that are no names. Fill gaps, and use .astype(str)."
-            )
-        by_key = {label_key(label): _as_name(label) for label in found}
-        if by_key.keys() - set(map(label_key, names)):  # Another split, by sex or site, say.
-            names = sorted(by_key.values(), key=lambda name: (isinstance(name, str), name))
-        indices = grouping.group_indices(self._labels, names)
-        return {name: np.flatnonzero(indices == index) for index, name in enumerate(names)}
+        return rows_by_group(self.labels, self.source.size, plan)
 
     def scorer(self, model: keras.Model) -> Callable[[], Scores]:
         """Traces the model once. The result scores the records with its weights of the moment."""
@@ -93,14 +75,14 @@ class HeldOut:
             return losses, *(each for each in chosen if each is not None)
 
         traced = tf.function(score, autograph=False).get_concrete_function(
-            self._source.batch_specs, tf.TensorSpec([None, 2], tf.int32)
+            self.source.batch_specs, tf.TensorSpec([None, 2], tf.int32)
         )
 
         def scores() -> Scores:
             parts = []
-            for columns in self._source.chunks("Evaluating", _BATCH_SIZE):
+            for columns in self.source.chunks("Evaluating", _BATCH_SIZE):
                 seeds = Entropy().seeds(0, Purpose.AUGMENTATION, len(columns[0]))
-                parts.append(traced(self._source.tensors(columns), tf.constant(seeds)))
+                parts.append(traced(self.source.tensors(columns), tf.constant(seeds)))
             losses, *pair = (
                 np.concatenate(each).astype(float) for each in zip(*parts, strict=True)
             )
@@ -129,6 +111,25 @@ class HeldOut:
         if self._output not in known:
             raise ValueError(f"output is {self._output!r}. Pass one of {listed(known)}.")
         return known[self._output]
+
+
+def rows_by_group(labels: Array | None, size: int, plan: Plan | None) -> dict[Name, Array]:
+    """Each group's rows: the plan's groups from the strictest up, or else those that occur."""
+    names = strictest_first(plan.groups) if plan else []
+    if labels is None:
+        if len(names) > 1:
+            raise ValueError(f"The plan has the groups {listed(names)}. Pass membership=.")
+        return {names[0] if names else "all": np.arange(size)}
+    found = grouping.distinct_labels(labels)[0]
+    if any(label_key(label) is None for label in found):
+        raise ValueError(
+            "membership has labels that are no names. Fill gaps, and use .astype(str)."
+        )
+    by_key = {label_key(label): _as_name(label) for label in found}
+    if by_key.keys() - set(map(label_key, names)):  # Another split, by sex or site, say.
+        names = sorted(by_key.values(), key=lambda name: (isinstance(name, str), name))
+    indices = grouping.group_indices(labels, names)
+    return {name: np.flatnonzero(indices == index) for index, name in enumerate(names)}
 
 
 def _opened(data: Any) -> Source:

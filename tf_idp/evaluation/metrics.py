@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
+from tf_idp.privacy import arguments
+
 Array = NDArray[Any]
 _BINS, _RESAMPLES = 10, 200
 
@@ -17,6 +19,11 @@ class Estimate(NamedTuple):
     value: float = math.nan
     low: float = math.nan
     high: float = math.nan
+
+
+def checked_confidence(confidence: object) -> float:
+    wanted = "a number between 0 and 1, such as 0.95"
+    return arguments.number("confidence", confidence, wanted, lambda v: 0 < v < 1)
 
 
 def proportion(hits: Array, confidence: float) -> Estimate:

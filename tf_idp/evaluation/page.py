@@ -3,18 +3,17 @@
 import base64
 import html
 import io
+import os
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from tf_idp.evaluation.extras import require
-from tf_idp.evaluation.plots import plot_plan, plot_report
-from tf_idp.evaluation.tables import metric_rows, summary
-from tf_idp.privacy.plan import guarantees
+from tf_idp.evaluation.plots import plot_plan
+from tf_idp.privacy.plan import Plan, guarantees
 from tf_idp.privacy.statement import guarantee_rows
-
-if TYPE_CHECKING:
-    from tf_idp.evaluation.report import GroupReport
+from tf_idp.storage.files import write_atomically
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -22,7 +21,6 @@ _HEAD = """<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
       content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>Model quality by group</title>
 <style>
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff;
        max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
@@ -34,29 +32,39 @@ td { white-space: nowrap; }
 thead th { border-bottom: 2px solid #555; }
 img { width: 100%; margin-top: 1.5rem; }
 .note { background: #fff6dd; padding: .6rem .9rem; }
-</style>
-<h1>Model quality by group</h1>
-<p class="note">These figures are computed from the held-out records without any protection.
-Share this page only with people who may see those records.</p>"""
+</style>"""
 
 
-def render(report: "GroupReport") -> str:
-    parts = [
-        _HEAD,
-        f"<p>{html.escape(summary(report))}</p>",
-        _table(metric_rows(report)),
-        _image(plot_report(report), "The table's metrics by group, with their intervals"),
-    ]
-    if report.plan is not None:
-        parts += [
-            "<h2>Privacy plan</h2>",
-            _table(guarantee_rows(guarantees(report.plan))),
-            _image(plot_plan(report.plan), "Each group's ε and share of influence over the steps"),
+def publish(
+    title: str, parts: Sequence[str], plan: Plan | None, path: str | os.PathLike[str] | None
+) -> str:
+    """The page of `parts` and the plan. It is also written to `path`, if that is given."""
+    if plan is not None:
+        parts = [
+            *parts,
+            heading("Privacy plan"),
+            table(guarantee_rows(guarantees(plan))),
+            image(plot_plan(plan), "Each group's ε and share of influence over the steps"),
         ]
-    return "\n".join([*parts, "</html>\n"])
+    text = "\n".join([_HEAD, f"<title>{title}</title>", f"<h1>{title}</h1>", *parts, "</html>\n"])
+    if path is not None:
+        write_atomically(Path(path), text.encode())
+    return text
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def heading(text: str) -> str:
+    return f"<h2>{html.escape(text)}</h2>"
+
+
+def paragraph(text: str) -> str:
+    return f"<p>{html.escape(text)}</p>"
+
+
+def note(text: str) -> str:
+    return f'<p class="note">{html.escape(text)}</p>'
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
     header, *body = ([html.escape(cell) for cell in row] for row in rows)
     head = "".join(f'<th scope="col">{cell}</th>' for cell in header)
     lines = [
@@ -68,7 +76,7 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def _image(figure: Any, description: str) -> str:
+def image(figure: Any, description: str) -> str:
     """As SVG with real text, so that the browser's fonts show names in any script."""
     file = io.BytesIO()
     with require("matplotlib").rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():

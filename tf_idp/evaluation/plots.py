@@ -10,9 +10,8 @@ import numpy as np
 from tf_idp.evaluation.extras import require
 from tf_idp.evaluation.metrics import Estimate
 from tf_idp.evaluation.tables import metric_names, title
-from tf_idp.privacy.accountant import epsilon_and_order
-from tf_idp.privacy.budgets import Name, display, strictest_first
-from tf_idp.privacy.plan import Phase, Plan, delta_of, steps_met_by
+from tf_idp.privacy.budgets import Name, count_epsilon, display, strictest_first
+from tf_idp.privacy.plan import Phase, Plan
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,18 +30,16 @@ def plot_plan(plan: Plan) -> "Figure":
     """
     if not isinstance(plan, Plan):
         raise TypeError(f"plan is a {type(plan).__name__}. Pass the result of tf_idp.calibrate.")
-    figure = _figure(10, 3.8)
+    figure = new_figure(10, 3.8)
     spending, influence = figure.subplots(1, 2)
     edges = [0, *itertools.accumulate(phase.steps for phase in plan.phases)]
-    steps = np.union1d(np.round(plan.steps * np.linspace(0, 1, 50) ** 2).astype(int), edges)
+    points = np.linspace(0, 1, 50 if plan.accountant == "rdp" else 16)  # Each PLD takes a while.
+    steps = np.union1d(np.round(plan.steps * points**2).astype(int), edges)
     shares = [_shares(plan, phase) for phase in plan.phases]
     total, lines = sum(group.size for group in plan.groups.values()), {}
-    for index, name in enumerate(_spread(strictest_first(plan.groups))):
+    for index, name in enumerate(spread(strictest_first(plan.groups))):
         group, colour = plan.groups[name], f"C{index}"
-        spent = [
-            epsilon_and_order(steps_met_by(plan, name, int(step)), delta_of(plan, name))[0]
-            for step in steps
-        ]
+        spent = [plan._trained(name, int(step)) + count_epsilon(group) for step in steps]
         (lines[name],) = spending.plot(steps, spent, color=colour)
         influence.stairs([s[name] for s in shares], edges, baseline=None, color=colour, linewidth=2)
         influence.axhline(100 * group.size / total, color=colour, linestyle=":")
@@ -58,10 +55,10 @@ def plot_plan(plan: Plan) -> "Figure":
 
 def plot_report(report: "GroupReport") -> "Figure":
     """Each metric by group with its interval, and below that the recall of each class."""
-    names, metrics = _spread(list(report.metrics)), metric_names(report)
+    names, metrics = spread(list(report.metrics)), metric_names(report)
     recalls = [metric for metric in metrics if metric.startswith("recall_")]
     main = [metric for metric in metrics if metric not in recalls]
-    figure = _figure(10, 5.6 if recalls else 3.2)
+    figure = new_figure(10, 5.6 if recalls else 3.2)
     layout: Any = [main, ["recall"] * len(main)] if recalls else [main]
     panels = figure.subplot_mosaic(layout)
     marks = {}
@@ -87,11 +84,11 @@ def plot_report(report: "GroupReport") -> "Figure":
     return figure
 
 
-def _figure(width: float, height: float) -> "Figure":
+def new_figure(width: float, height: float) -> "Figure":
     return require("matplotlib.figure").Figure((width, height), layout="constrained")
 
 
-def _spread(names: Sequence[Name]) -> list[Name]:
+def spread(names: Sequence[Name]) -> list[Name]:
     places = np.linspace(0, len(names) - 1, min(len(names), _MOST_GROUPS))
     return [names[round(place)] for place in places]
 
@@ -110,8 +107,12 @@ def _points(axes: Any, places: Any, estimates: Sequence[Estimate], colour: str) 
     return axes.errorbar(places, value, errors, fmt="o", color=colour, capsize=3)
 
 
+def wrapped(name: Name) -> str:
+    return textwrap.fill(display(name), 24, max_lines=3, placeholder="…")
+
+
 def _legend(figure: "Figure", handles: Mapping[Name, Any]) -> None:
-    labels = [textwrap.fill(display(name), 24, max_lines=3, placeholder="…") for name in handles]
+    labels = [wrapped(name) for name in handles]
     # Set afterwards, or a leading underscore would hide a name and dollar signs would be maths.
     legend = figure.legend(handles.values(), ["x"] * len(labels), loc="outside right upper")
     for text, label in zip(legend.get_texts(), labels, strict=True):

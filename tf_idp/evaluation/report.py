@@ -4,22 +4,26 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 from tf_idp.evaluation import metrics, page
+from tf_idp.evaluation.audit.exposure import AttackReport, attack_section
 from tf_idp.evaluation.extras import require
 from tf_idp.evaluation.heldout import HeldOut, Scores
 from tf_idp.evaluation.metrics import Array, Estimate
+from tf_idp.evaluation.plots import plot_report
 from tf_idp.evaluation.tables import metric_rows, summary
-from tf_idp.privacy import arguments
 from tf_idp.privacy.budgets import Name
 from tf_idp.privacy.plan import Plan
 from tf_idp.privacy.statement import table
-from tf_idp.storage.files import write_atomically
+
+_NOT_PRIVATE = (
+    "These figures are computed from the held-out records without any protection. Share this page "
+    "only with people who may see those records."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -56,12 +60,26 @@ class GroupReport:
         columns = ["group", "records", "metric", "value", "low", "high"]
         return require("pandas").DataFrame(rows, columns=columns)
 
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """Returns one self-contained page with plots, and writes it to `path` if that is given."""
-        text = page.render(self)
-        if path is not None:
-            write_atomically(Path(path), text.encode())
-        return text
+    def to_html(
+        self, path: str | os.PathLike[str] | None = None, *, attacks: AttackReport | None = None
+    ) -> str:
+        """Returns one self-contained page with plots, and writes it to `path` if that is given.
+
+        `attacks`, the result of `attack_model`, adds a section on membership attacks.
+        """
+        if attacks is not None and not isinstance(attacks, AttackReport):
+            raise TypeError(
+                f"attacks is a {type(attacks).__name__}. Pass the result of tf_idp.attack_model."
+            )
+        parts = [
+            page.note(_NOT_PRIVATE),
+            page.paragraph(summary(self)),
+            page.table(metric_rows(self)),
+            page.image(plot_report(self), "The table's metrics by group, with their intervals"),
+        ]
+        if attacks is not None:
+            parts += [page.heading("Membership attacks"), *attack_section(attacks)]
+        return page.publish("Model quality by group", parts, self.plan, path)
 
     def __repr__(self) -> str:
         return f"{table(metric_rows(self))}\n\n{summary(self)}"
@@ -86,9 +104,7 @@ def evaluate_groups(
         output: With several outputs, the name or position of the one that class metrics are for.
         confidence: The level of the intervals.
     """
-    confidence = arguments.number(
-        "confidence", confidence, "a number between 0 and 1, such as 0.95", lambda v: 0 < v < 1
-    )
+    confidence = metrics.checked_confidence(confidence)
     held_out, plan = HeldOut(data, membership, transform, output), plan_of(model)
     groups, scores = held_out.groups(plan), held_out.scorer(model)()
     found = {name: _measured(scores, rows, confidence) for name, rows in groups.items()}

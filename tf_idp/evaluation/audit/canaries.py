@@ -28,7 +28,7 @@ from tf_idp.evaluation.audit.neighbours import measure_reach
 from tf_idp.evaluation.audit.noise import Noise, most_noise
 from tf_idp.evaluation.audit.rig import Rig
 from tf_idp.evaluation.audit.verdict import GroupAudit, PlanAudit
-from tf_idp.evaluation.metrics import Array
+from tf_idp.evaluation.metrics import Array, checked_confidence
 from tf_idp.privacy import arguments
 from tf_idp.privacy.budgets import Name
 from tf_idp.privacy.errors import PrivacyWarning
@@ -61,9 +61,7 @@ def audit_plan(
     """
     if not isinstance(plan, Plan):
         raise TypeError(f"plan is a {type(plan).__name__}. Pass the result of tf_idp.calibrate.")
-    confidence = arguments.number(
-        "confidence", confidence, "a number between 0 and 1, such as 0.95", lambda v: 0 < v < 1
-    )
+    confidence = checked_confidence(confidence)
     rig = Rig.of(options)
     rig.optimizer(plan)  # Reports bad options before anything is derived from them.
     count = _affordable(plan, rig) if canaries is None else arguments.count("canaries", canaries)

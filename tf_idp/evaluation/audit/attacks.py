@@ -1,0 +1,136 @@
+"""`attack_model`: membership inference on a trained model, by group."""
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from tf_idp.evaluation.audit import lira, roc
+from tf_idp.evaluation.audit.exposure import AttackReport
+from tf_idp.evaluation.audit.pool import Pool
+from tf_idp.evaluation.audit.shadows import Trainer, recipe_of, shadow_results
+from tf_idp.evaluation.metrics import Array, checked_confidence
+from tf_idp.evaluation.report import plan_of
+from tf_idp.privacy import arguments
+from tf_idp.privacy.budgets import Name
+from tf_idp.privacy.plan import Plan
+
+
+def attack_model(
+    model: keras.Model,
+    members: Any,
+    non_members: Any,
+    membership: Any = None,
+    *,
+    transform: Callable[..., Any] | None = None,
+    train_shadow: Trainer | None = None,
+    shadows: int = 16,
+    folder: str | os.PathLike[str] | None = None,
+    output: str | int | None = None,
+    confidence: float = 0.95,
+) -> AttackReport:
+    """Tries to tell each group's training records from others. The result is not private.
+
+    It runs the loss-threshold attack and, given `train_shadow`, LiRA.
+
+    Args:
+        model: Any compiled Keras model, private or not.
+        members: Records that it was trained on, as for `evaluate_groups`.
+        non_members: Records from the same population that it never saw.
+        membership: A function from one raw record to its group's name, or a pair of sequences: the
+            members' groups and the non-members'.
+        transform: As for `evaluate_groups`. It should not augment.
+        train_shadow: Takes `(data, membership)` and returns a new model, trained on them the way
+            `model` was. `data` is a random half of all the raw records, as NumPy arrays in the
+            structure of one record, and `membership` is an array of their groups' names.
+        shadows: The number of shadow models: even, and at least 4.
+        folder: Where each shadow model's result is kept, so that a later call goes on from there.
+            It is as sensitive as the data.
+        output: With several outputs, the name or position of the one that LiRA reads.
+        confidence: The level of each interval.
+    """
+    confidence = checked_confidence(confidence)
+    count = _checked_shadows(train_shadow, shadows, folder)
+    plan = plan_of(model)
+    pool = Pool(members, non_members, membership, transform, output, plan)
+    sizes = {
+        name: (int(pool.is_member[rows].sum()), int((~pool.is_member[rows]).sum()))
+        for name, rows in pool.groups.items()
+    }
+    if not any(map(all, sizes.values())):
+        raise ValueError("No group has both members and non-members. Check membership.")
+    digests, target = pool.digests(), pool.scores(model)
+    _warn_of_overlap(digests, pool.is_member)
+
+    scores = {"loss": -np.nan_to_num(target.losses, nan=np.finfo(float).max)}
+    if train_shadow is not None:
+        path = None if folder is None else Path(folder)
+        train, recipe = _guarded(train_shadow, model), recipe_of(model, plan, output)
+        statistics, trained_on = shadow_results(pool, digests, train, count, path, recipe)
+        scores["lira"] = _lira(pool, lira.fit_statistic(target), statistics, trained_on)
+
+    attacks: dict[Name, dict[str, roc.Attack]] = {name: {} for name in pool.groups}
+    for name, rows in pool.groups.items():
+        inside, outside = rows[pool.is_member[rows]], rows[~pool.is_member[rows]]
+        for kind, values in scores.items() if all(sizes[name]) else ():
+            attacks[name][kind] = roc.measure(values[inside], values[outside], confidence)
+    return AttackReport(attacks, sizes, _limits(plan, pool), confidence, count, plan)
+
+
+def _checked_shadows(train_shadow: Any, shadows: Any, folder: Any) -> int:
+    if train_shadow is None:
+        if folder is not None:
+            raise ValueError("folder keeps the results of shadow models. Pass train_shadow= too.")
+        return 0
+    if not callable(train_shadow) or isinstance(train_shadow, keras.Model):
+        raise TypeError(
+            f"train_shadow is a {type(train_shadow).__name__}. Pass a function of "
+            "(data, membership) that trains and returns a new model."
+        )
+    wanted = "an even number of 4 or more"
+    return int(arguments.number("shadows", shadows, wanted, lambda v: v >= 4 and v % 2 == 0))
+
+
+def _guarded(train_shadow: Trainer, target: keras.Model) -> Trainer:
+    def train(data: Any, membership: Any) -> keras.Model:
+        shadow = train_shadow(data, membership)
+        if shadow is target:
+            raise ValueError("train_shadow returned the model under attack. Build a new one in it.")
+        return shadow
+
+    return train
+
+
+def _warn_of_overlap(digests: Array, is_member: Array) -> None:
+    if np.isin(digests[~is_member], digests[is_member]).mean() > 0.1:
+        warnings.warn(
+            "Many non-members are equal to members, so every attack will look weaker than it is. "
+            "Pass records that the model never saw.",
+            stacklevel=3,
+        )
+
+
+def _lira(pool: Pool, target: Array, shadows: Array, trained_on: Array) -> Array:
+    """Within each group, since their spreads differ. A record that cannot be scored comes last."""
+    usable = np.isfinite(target) & np.isfinite(shadows).all(axis=0)
+    scores = np.full(len(target), -np.finfo(float).max)
+    for rows in (rows[usable[rows]] for rows in pool.groups.values()):
+        if len(rows):
+            scores[rows] = lira.likelihood_ratios(
+                target[rows], shadows[:, rows], trained_on[:, rows]
+            )
+    return scores
+
+
+def _limits(plan: Plan | None, pool: Pool) -> dict[Name, dict[float, float]]:
+    if plan is None or set(pool.groups) != set(plan.groups):
+        return {}
+    limits = plan.true_positive_rates(np.array(roc.FALSE_POSITIVE_RATES))
+    return {
+        name: dict(zip(roc.FALSE_POSITIVE_RATES, map(float, limits[name]), strict=True))
+        for name in pool.groups
+    }
