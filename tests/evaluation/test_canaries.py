@@ -4,9 +4,10 @@ import json
 import math
 
 import pytest
-import tensorflow as tf
 
 import tf_idp
+from tf_idp.mechanism.noise import add_noise
+from tf_idp.training import step
 
 # A small δ lets the audit refute at so small a level.
 DELTA, SURE = 1e-12, {"confidence": 1 - 1e-7}
@@ -44,8 +45,7 @@ def test_an_honest_plan_is_cleared():
 
 
 def test_a_twentieth_of_the_noise_convicts_without_assumptions(monkeypatch):
-    normal = tf.random.stateless_normal
-    monkeypatch.setattr(tf.random, "stateless_normal", lambda *a, **k: normal(*a, **k) / 20)
+    monkeypatch.setattr(step, "add_noise", lambda sums, std, bits: add_noise(sums, std / 20, bits))
     audit = tf_idp.audit_plan(calibrated(), canaries=2000, **SURE)
     for each in audit.values():
         assert each.convicted

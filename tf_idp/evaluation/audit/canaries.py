@@ -151,7 +151,7 @@ def _affordable(plan: Plan, rig: Rig) -> int:
     """As many canaries as keep the weights that are read, and the records drawn, within bounds."""
     weights = ODDS * len(plan.groups)
     draws = 1 + 5 * sum(phase.steps * sum(phase.sample_rates.values()) for phase in plan.phases)
-    count = min(3e7 / (weights * plan.steps), min(2e6, 2e4 * rig.physical_size) / draws)
+    count = min(3e7 / (weights * plan.steps), min(2e6, 2e3 * rig.physical_size) / draws)
     if rig.writes_gradients_out:  # Every record then costs as much as all the weights.
         return int(np.clip(min(count, math.sqrt(2e9 / (weights * draws))), 16, 8192))
     return int(np.clip(count, 256, 8192))
