@@ -9,7 +9,7 @@ import pytest
 
 import tf_idp
 from tests.helpers import ROOT, run_python
-from tests.serving.models import served
+from tests.serving.models import served, warmup_requests
 from tests.serving.test_config import paths
 
 pytestmark = pytest.mark.slow
@@ -41,6 +41,8 @@ from tests.helpers import small_batches, small_model, small_plan
 plan, strategy = small_plan(), tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 with strategy.scope():
     model = small_model(plan, keras.layers.Dense(3), keras.layers.Dropout(0.5))
+model.fit(small_batches(plan), verbose=0)
+with strategy.scope():
     tf_idp.export(model, sys.argv[1], example_signature=True)
 print(*model(np.eye(4)).numpy().ravel())
 tf_idp.export(model, sys.argv[1])
@@ -87,4 +89,5 @@ def test_a_mirrored_model_serves_on_one_device(tmp_path):
     for version in tmp_path / "1", tmp_path / "2":
         found = served(version, inputs=np.eye(4, dtype="float32"))["output_0"]
         np.testing.assert_allclose(found[:, 0], expected, rtol=1e-5)
+        assert "serving_default" in warmup_requests(version)
         assert b"CPU:1" not in (version / "saved_model.pb").read_bytes()

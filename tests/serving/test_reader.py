@@ -110,6 +110,7 @@ def test_a_rewritten_manifest_shows_only_against_a_digest_kept_elsewhere(version
     [
         (lambda text: text[:100], "not valid JSON"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (lambda text: text.replace('"decimals": 2', '"decimals": NaN'), "damaged|not valid"),
         (lambda text: text.replace('"sha256"', '"md5"'), "damaged"),
         (lambda text: text.replace('"outputs": {', '"outputs": {"a": 1,'), "damaged"),
     ],

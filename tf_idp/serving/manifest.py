@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tf_idp.privacy import encoding
+from tf_idp.privacy import arguments, encoding
 
 EXTRA = "assets.extra"
 WORDS, DATA = f"{EXTRA}/privacy_statement.txt", f"{EXTRA}/privacy_statement.json"
@@ -56,10 +56,7 @@ class Manifest:
     def from_json(cls, text: bytes) -> "Manifest":
         data = encoding.loads(text, "export manifest")
         with encoding.reading(data, "export manifest", _FORMAT, _VERSION):
-            outputs = {
-                name: {key: options[key] for key in ("labels_only", "top_k", "decimals")}
-                for name, options in dict(data["outputs"]).items()
-            }
+            outputs = {name: _options(each) for name, each in dict(data["outputs"]).items()}
             return cls(dict(data["sha256"]), outputs)
 
 
@@ -77,6 +74,15 @@ def digests(folder: Path) -> dict[str, str]:
                 with path.open("rb") as file:
                     found[name] = hashlib.file_digest(file, "sha256").hexdigest()
     return dict(sorted(found.items()))
+
+
+def _options(stored: Any) -> dict[str, Any]:
+    if not isinstance(stored["labels_only"], bool):
+        raise TypeError("labels_only is neither true nor false.")
+    return {"labels_only": stored["labels_only"]} | {
+        key: None if stored[key] is None else arguments.count(key, stored[key], least=0)
+        for key in ("top_k", "decimals")
+    }
 
 
 def _is_covered(name: str) -> bool:

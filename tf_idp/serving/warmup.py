@@ -9,6 +9,7 @@ on the written model first.
 
 import warnings
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,22 @@ def checked_records(records: Any, specs: Any) -> Batch:
 
 def write_warmup(folder: Path, specs: Any, given: Batch | None) -> None:
     """Adds a request for each signature of the SavedModel in `folder`."""
+    # A new thread is outside any distribution strategy's scope, as a server is.
+    with ThreadPoolExecutor(1) as pool:
+        failure = pool.submit(_write_if_they_run, folder, specs, given).result()
+    if failure is None:
+        return
+    if given:
+        raise ValueError(f"The model fails on warmup. Pass records that it accepts. {failure}")
+    warnings.warn(
+        "The model fails on made-up records, so the export has no warm-up requests. Pass some "
+        f"public records as warmup=, or warmup=False. {failure}",
+        stacklevel=5,
+    )
+
+
+def _write_if_they_run(folder: Path, specs: Any, given: Batch | None) -> str | None:
+    """Returns the model's error if they do not."""
     loaded = tf.saved_model.load(str(folder))
     for batch in [given] if given else (_made_up(specs, length) for length in _FREE_LENGTHS):
         requests = {archive.DEFAULT: batch}
@@ -66,14 +83,8 @@ def write_warmup(folder: Path, specs: Any, given: Batch | None) -> None:
             with tf.io.TFRecordWriter(str(folder / _FILE)) as file:
                 for signature, tensors in requests.items():
                     file.write(_as_log(signature, tensors))
-            return
-    if given:
-        raise ValueError(f"The model fails on warmup. Pass records that it accepts. {failure}")
-    warnings.warn(
-        "The model fails on made-up records, so the export has no warm-up requests. Pass some "
-        f"public records as warmup=, or warmup=False. {failure}",
-        stacklevel=5,
-    )
+            break
+    return failure
 
 
 def _columns(records: Any, specs: Any) -> list[Any]:
