@@ -106,3 +106,27 @@ def test_table_and_statement_show_each_group_and_round_up():
     for text in str(plan), plan.statement():
         row = next(line.split() for line in text.splitlines() if line.startswith("all"))
         assert 0 <= float(row[3]) - plan.epsilons()["all"] < 1e-5
+
+
+def test_the_statement_names_its_unit():
+    assert "The unit is one record" in small_plan().statement()
+    assert "The unit is one person" in small_plan().statement(unit="person")
+    with pytest.raises(ValueError, match="unit is 'row'"):
+        small_plan().statement(unit="row")
+
+
+def test_input_over_the_limits_is_refused(monkeypatch):
+    settings = {"delta": 1e-9, "batch_size": 1, "l2_norm_clip": 1}
+    group = Group(epsilon=1, size=9)
+    with pytest.raises(ValueError, match="groups is 5,001, and the limit is 5,000"):
+        tf_idp.calibrate(dict.fromkeys(range(5001), group), steps=1, **settings)
+    for length in {"steps": 10**9 + 1}, {"epochs": 1e300}:
+        with pytest.raises(ValueError, match=r"steps is .* the limit is 1,000,000,000"):
+            tf_idp.calibrate({"a": group}, **length, **settings)
+    phase = Phase(1, 1, 1, {"a": 0}, {"a": 1})
+    with pytest.raises(ValueError, match="phases is 100,001"):
+        Plan({"a": group}, 1e-5, [phase] * 100_001)
+    with pytest.raises(ValueError, match="nested more than 32 deep"):
+        Plan.from_json("[" * 33 + "]" * 33)
+    with pytest.raises(ValueError, match="size in bytes"):
+        Plan.from_json(b" " * (2**26 + 1))

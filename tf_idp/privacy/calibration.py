@@ -153,7 +153,8 @@ def _concerns(plan: Plan, request: published.Request, method: str) -> Iterator[s
             f"{listed(unseen)} will ever be drawn. Use the default method."
         )
     strictest = strictest_first(taking_part)[0]
-    if method == "uniform" and looks_empty(taking_part[strictest]):
+    seen = min((g.epsilon for g in taking_part.values() if not looks_empty(g)), default=0)
+    if method == "uniform" and taking_part[strictest].epsilon < 0.9 * seen:
         yield (
             f"With method='uniform' everyone gets the noise of {strictest!r}, which may be empty. "
             "Use the default method, or pass between= or levels= to group_budgets."

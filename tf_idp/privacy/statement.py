@@ -199,7 +199,7 @@ def guarantee_rows(guarantees: Sequence[Guarantee]) -> Sequence[Sequence[str]]:
     rows = [("group", "declared size", "budget", "epsilon", "delta")]
     for each in sorted(guarantees, key=lambda each: each.budget):
         budget = f"{each.budget:g}" if each.budget < math.inf else "no protection"
-        figures = _rounded_up(each.epsilon), _rounded_up(each.delta)
+        figures = rounded_up(each.epsilon), rounded_up(each.delta)
         rows.append((display(each.name), f"{each.size:,}", budget, *figures))
     return rows
 
@@ -208,7 +208,7 @@ def _attack_rows(guarantees: Sequence[Guarantee], accountant: str) -> Sequence[S
     ordered = sorted(guarantees, key=lambda each: each.budget)
     rows = [("outsiders named", *(f"{100 * rate:g}%" for rate in _FALSE_POSITIVE_RATES))]
     for each, rates in zip(ordered, _attack_limits(ordered, accountant), strict=True):
-        shares = (f"{_rounded_up(100 * rate, digits=3)}%" for rate in rates.tolist())
+        shares = (f"{rounded_up(100 * rate, digits=3)}%" for rate in rates.tolist())
         rows.append((f"most found in {display(each.name)}", *shares))
     return rows
 
@@ -228,7 +228,7 @@ def _attack_limits(guarantees: Sequence[Guarantee], accountant: str) -> Iterator
         yield curves.true_positive_bounds(each.epsilon, each.delta, order, _FALSE_POSITIVE_RATES)
 
 
-def _rounded_up(value: float, digits: int = 6) -> str:
+def rounded_up(value: float, digits: int = 6) -> str:
     """Digits that never understate `value`."""
     context = decimal.Context(prec=digits, rounding=decimal.ROUND_CEILING)
     return f"{float(context.create_decimal(repr(value))):g}"
