@@ -1,18 +1,20 @@
 """One model's place in its plan and in a ledger. Nothing here can lower what has been spent."""
 
 import dataclasses
+import os
 from typing import Any
 
-from tf_idp.privacy import encoding
-from tf_idp.privacy.budgets import Name, is_protected
+from tf_idp.privacy import encoding, ledger_statement
+from tf_idp.privacy.budgets import Name
 from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError
-from tf_idp.privacy.ledger import Ledger
-from tf_idp.privacy.plan import Plan, guarantees, plan_to_data
-from tf_idp.privacy.runs import Run, checked_unit, new_id
-from tf_idp.privacy.statement import NOT_PRIVATE, Guarantee, in_words
+from tf_idp.privacy.events import Search
+from tf_idp.privacy.ledger import LOCK, Ledger
+from tf_idp.privacy.plan import Plan, plan_from_data, plan_to_data
+from tf_idp.privacy.runs import Run, new_id
+from tf_idp.privacy.statement import checked_unit
 
-_FORMAT, _VERSION = "tf_idp.account", 1
-_STATEMENT_FORMAT, _STATEMENT_VERSION = "tf_idp.statement", 1
+# Version 2 added "in_file", and the plan of a run that has not started.
+_FORMAT, _VERSION = "tf_idp.account", 2
 
 
 class Account:
@@ -22,8 +24,11 @@ class Account:
         self.plan = plan
         self._is_shared = ledger is not None
         self._ledger = Ledger() if ledger is None else ledger
-        self._unstarted, self._stretch = Run(plan), new_id()
-        self._was_shared = False
+        self._unstarted = Run(plan, unit=self._ledger.unit or "record")
+        self._stretch, self._process = new_id(), os.getpid()
+        self._was_shared = self._was_in_file = False
+        self._is_adopted = False  # The run was found by its plan, and a checkpoint may know better.
+        self._is_follower = False
 
     @property
     def run(self) -> Run:
@@ -36,11 +41,18 @@ class Account:
     @property
     def has_left_shared_ledger(self) -> bool:
         """Whether this is a copy of a model that had a shared ledger, and has none itself."""
-        return self._was_shared and not self._is_shared
+        return self._was_shared and not self._is_shared and not self._is_follower
 
     @property
     def charged_steps(self) -> int:
-        return sum(run.steps for run in self._ledger._runs.values())
+        """Of all runs, and of the best trial of each search."""
+        searches = [each for each in self._ledger._events.values() if isinstance(each, Search)]
+        taken = sum(run.steps for run in self._ledger._runs.values())
+        return taken + sum(each.plan.steps for each in searches)
+
+    @property
+    def has_spent(self) -> bool:
+        return bool(self._ledger._runs or self._ledger._events)
 
     def epsilon(self, name: Name) -> float:
         return self._ledger._epsilon(name)
@@ -53,24 +65,58 @@ class Account:
         self._ledger._require_unit(checked_unit(unit))
         self._unstarted = dataclasses.replace(self._unstarted, unit=unit)
 
-    def admit(self) -> None:
-        """Raises unless the rest of the plan may run."""
-        self._require_a_step()
-        self._ledger._admit(self.run.extended(new_id(), self.plan.steps))
+    def use_ledger(self, ledger: Ledger) -> None:
+        """Goes on in `ledger`, which takes in all that was spent so far."""
+        if ledger is not self._ledger:
+            self.close(interrupted=False)
+            ledger._absorb(self._ledger)
+            self._was_in_file |= self._ledger._is_in_file
+            self._ledger = ledger
+        self._is_shared = True
 
-    def charge(self, step: int, *, seeded: bool) -> None:
-        """Charges step number `step`, counted from 0, which must be the next one."""
+    def admit(self) -> None:
+        """Raises unless the rest of the plan may run. It may move the run past lost steps."""
+        self._require_its_file()
         self._require_a_step()
-        run = self.run
-        if step != run.steps:
-            raise PrivacyError(
-                f"This batch was drawn for step {step}, but the run is at step {run.steps}. "
-                "Train a model from one thread at a time."
-            )
-        if run.stretches.get(self._stretch, range(step)).stop != step:
-            self._stretch = new_id()  # Another copy of the model took the steps in between.
-        run = dataclasses.replace(run, seeded=run.seeded or seeded)
-        self._ledger._charge(run.extended(self._stretch, step + 1))
+        run_id = self._ledger._open(self.run, may_adopt=self.run.steps == 0)
+        if run_id != self._unstarted.id:
+            self._unstarted, self._is_adopted = dataclasses.replace(self.run, id=run_id), True
+        self._require_a_step()
+
+    def charge(self, step: int, *, seeded: bool, secure: bool = False) -> None:
+        """Charges step number `step`, counted from 0, which must be the next one."""
+        with LOCK:
+            self._require_its_file()
+            self._require_a_step()
+            if step != self.run.steps:
+                raise PrivacyError(
+                    f"This batch was drawn for step {step}, but the run is at step "
+                    f"{self.run.steps}. Train a model from one thread at a time."
+                )
+            self._advance(step + 1, seeded, secure)
+
+    def close(self, *, interrupted: bool) -> None:
+        """Ends a spell of training. An interrupted run is taken up by the next one of its plan."""
+        self._ledger._close(self.run.id, interrupted=interrupted)
+
+    def detach(self) -> None:
+        """Makes this a copy in memory, for a worker whose chief charges the ledger for all."""
+        if not self._is_follower:
+            self.close(interrupted=False)
+            self._was_in_file |= self._ledger._is_in_file
+            self._ledger = Ledger._from_data(self._ledger._to_data(), self._ledger)
+            self._is_follower = True
+
+    def skip_to(self, step: int) -> None:
+        """Charges the steps before number `step` without running them."""
+        with LOCK:
+            if not self.run.steps <= step <= self.plan.steps:
+                raise PrivacyError(
+                    f"A run at step {self.run.steps} of {self.plan.steps} cannot move to step "
+                    f"{step}. Start every worker from the same checkpoint."
+                )
+            if step > self.run.steps:
+                self._advance(step, False, True)  # Steps that never ran had no weak randomness.
 
     def inherit(self, earlier: "Account", *, join: bool) -> None:
         """Takes over what a model or its layers spent under another optimizer.
@@ -78,19 +124,32 @@ class Account:
         With `join`, a fresh account goes on in the earlier one's ledger, so that each sees the
         other's later steps. A ledger that the user shared is always kept.
         """
-        is_fresh = join and earlier.charged_steps > 0 and self.charged_steps == 0
-        if not self._is_shared and (earlier._is_shared or is_fresh):
+        is_fresh = join and earlier.has_spent and not self.has_spent
+        if not (self._is_shared or self._is_follower) and (earlier._is_shared or is_fresh):
             earlier._ledger._absorb(self._ledger)
             self._ledger, self._is_shared = earlier._ledger, earlier._is_shared
-        self._was_shared |= earlier._was_shared
-        self._merge(earlier._ledger, earlier.run.id, earlier.plan)
+        self.restore(earlier)
+
+    def restore(self, stored: "Account") -> None:
+        """Adds what a checkpoint had spent, and goes on with its run if the plan is the same."""
+        self._ledger._absorb(stored._ledger)
+        self._was_shared |= stored._was_shared
+        self._was_in_file |= stored._was_in_file or stored._ledger._is_in_file
+        is_free = self.run.steps == 0 or (self._is_adopted and stored.run.steps > 0)
+        if is_free and stored.run.id != self.run.id and stored.plan == self.plan:
+            self.close(interrupted=True)
+            self._unstarted = dataclasses.replace(self._unstarted, id=stored.run.id)
+            self._is_adopted = False
 
     def to_json(self) -> str:
+        self._ledger._settle()  # So that a crash right after this checkpoint loses no step.
         data = {
             "format": _FORMAT,
             "version": _VERSION,
             "run": self.run.id,
+            "plan": None if self.run.steps else plan_to_data(self.plan),
             "shared": self._is_shared or self._was_shared,
+            "in_file": self._ledger._is_in_file or self._was_in_file,
             "ledger": self._ledger._to_data(),
         }
         return encoding.dumps(data)
@@ -101,73 +160,47 @@ class Account:
         data = encoding.loads(text, "checkpoint's ledger")
         with encoding.reading(data, "checkpoint's ledger", _FORMAT, _VERSION):
             stored, run_id, was_shared = data["ledger"], str(data["run"]), bool(data["shared"])
+            plan, was_in_file = (data["plan"], data["in_file"]) if data["version"] > 1 else (0, 0)
         ledger = Ledger._from_data(stored)
-        if not ledger._runs:
+        runs = [ledger._runs[run_id]] if run_id in ledger._runs else list(ledger._runs.values())
+        if not (runs or (plan and (ledger._events or was_in_file))):
             return None
-        account = cls((ledger._runs.get(run_id) or list(ledger._runs.values())[-1]).plan)
-        account._ledger, account._was_shared = ledger, was_shared
-        account._unstarted = Run(account.plan, id=run_id)
+        account = cls(plan_from_data(plan) if plan else runs[-1].plan)
+        account._ledger = ledger
+        account._was_shared, account._was_in_file = was_shared, bool(was_in_file)
+        account._unstarted = Run(account.plan, id=run_id, unit=ledger.unit or "record")
         return account
-
-    def restore(self, stored: "Account") -> None:
-        """Adds what a checkpoint had spent."""
-        self._was_shared |= stored._was_shared
-        self._merge(stored._ledger, stored.run.id, stored.plan)
 
     def statement(self) -> tuple[str, dict[str, Any]]:
         """The model's privacy statement, in words and as JSON values."""
-        runs = list(self._ledger._runs.values()) or [self.run]
-        rows, notes = self._certified(runs)
-        planned = sum(max(run.plan.steps, run.steps) for run in runs)
-        protected = any(is_protected(g) for run in runs for g in run.plan.groups.values())
-        data = {
-            "format": _STATEMENT_FORMAT,
-            "version": _STATEMENT_VERSION,
-            "private": protected and not self.seeded,
-            "unit": runs[0].unit,
-            "neighbours": "add or remove one",
-            "groups": [
-                {
-                    "name": encoding.from_name(row.name),
-                    "size": row.size,
-                    "budget": encoding.from_float(row.budget),
-                    "epsilon": "inf" if self.seeded else encoding.from_float(row.epsilon),
-                    "delta": row.delta,
-                }
-                for row in rows
-            ],
-            "plans": [plan_to_data(run.plan) for run in runs],
-        }
-        if self.seeded:
-            return f"Privacy statement\n\n{NOT_PRIVATE}\n", data
-        return in_words(rows, planned, notes), data
+        with LOCK:
+            self._ledger._refresh()
+            only, *more = self._ledger._entries() or [self.run]
+            budgets = self._ledger._terms.budgets
+            if isinstance(only, Run) and not (more or only.has_forked):
+                own = {(name, group.count) for name, group in only.groups.items()}
+                if all((name, g.count) in own for name, g in budgets.items() if g.count):
+                    return ledger_statement.of_run(only)
+            return self._ledger._statement()
 
-    def _certified(self, runs: list[Run]) -> tuple[list[Guarantee], list[str]]:
-        """The whole plan's ε for one run, and the lifetime budgets for several.
+    def _advance(self, stop: int, seeded: bool, secure: bool) -> None:
+        run = self.run
+        is_continued = run.stretches.get(self._stretch, range(run.steps)).stop == run.steps
+        if not is_continued or self._process != os.getpid():
+            # Another copy of the model took the steps in between, or this one is a forked copy.
+            self._stretch, self._process = new_id(), os.getpid()
+        seeded, secure = seeded or run.seeded, secure and (run.secure or not run.stretches)
+        if (seeded, secure) != (run.seeded, run.secure):
+            run = dataclasses.replace(run, seeded=seeded, secure=secure)
+        self._ledger._charge(run.extended(self._stretch, stop), self._stretch)
+        self._is_adopted = False
 
-        When to stop, and what to run next, may have depended on earlier results. Only what was
-        fixed beforehand can be certified, so the steps actually taken do not lower the figure.
-        """
-        if len(runs) == 1 and not runs[0].has_forked:
-            return guarantees(runs[0].plan), []
-        try:
-            self._ledger._admit(runs[-1])
-        except PrivacyError as error:
+    def _require_its_file(self) -> None:
+        if self._was_in_file and not (self._ledger._is_in_file or self._is_follower):
             raise PrivacyError(
-                "This model has held the weights of several runs that together exceed the "
-                "budgets, so no statement can be made for it. Load the one checkpoint that you "
-                "want into a newly built model."
-            ) from error
-        rows = [
-            Guarantee(name, group.size, group.epsilon, group.epsilon, group.delta or 0.0)
-            for name, group in self._ledger._budgets.items()
-        ]
-        return rows, ["The figures are lifetime budgets, which cover several runs together."]
-
-    def _merge(self, ledger: Ledger, run_id: str, plan: Plan) -> None:
-        self._ledger._absorb(ledger)
-        if plan == self.plan and self.run.steps == 0:
-            self._unstarted = dataclasses.replace(self._unstarted, id=run_id)
+                "These weights were trained under a ledger file, which must see every further "
+                "step. Before training, call model.optimizer.use_ledger(tf_idp.Ledger(path))."
+            )
 
     def _require_a_step(self) -> None:
         if self.run.steps >= self.plan.steps:

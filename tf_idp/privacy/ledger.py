@@ -1,234 +1,383 @@
 """What a data set's groups have spent, over all runs.
 
-Claim: the runs admitted by one ledger are together (ε, δ)-DP for each group at its lifetime budget,
-also if each plan was chosen after seeing the results of earlier ones.
+Claim: all that one ledger admits is together (ε, δ)-DP for each group at its lifetime budget, also
+if each plan was chosen after seeing the results of earlier ones.
 
 Argument: the ledger is a Rényi filter (Feldman and Zrnic, "Individual privacy accounting via a
 Rényi filter", 2021). Each group's budget and Rényi order are fixed before the first step, from
-public numbers. A step is admitted only if the group's total divergence at that order still converts
-to at most its budget. Choosing the best order afterwards, as `epsilons` does, is a guarantee only
-for plans that were all fixed in advance.
+public numbers. A step or event is admitted only if the group's total divergence at that order still
+converts to at most its budget. Choosing the best order afterwards, as `epsilons` does, is a
+guarantee only for plans that were all fixed in advance.
+
+A ledger without declared budgets takes its first plan's, and admits that one run on the plan's own
+guarantee. If the plan was accounted by privacy loss distributions, it may not fit the filter, and a
+choice between the two guarantees would be neither. Such a ledger admits nothing else.
 """
 
 import dataclasses
 import math
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from tf_idp.privacy import arguments, encoding
-from tf_idp.privacy.accountant import epsilon_and_order, rdp_at
+from tf_idp.privacy import arguments, encoding, ledger_statement
 from tf_idp.privacy.allowance import Allowance
-from tf_idp.privacy.budgets import Group, Name, checked_groups, listed
+from tf_idp.privacy.budgets import ByGroup, Group, Name, NoisyCount, checked_groups, listed
 from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError
-from tf_idp.privacy.orders import ORDERS, GaussianSteps, epsilon_at
+from tf_idp.privacy.events import Entry, Event, Release, Search, event_from_data
+from tf_idp.privacy.orders import epsilon_at
 from tf_idp.privacy.plan import Plan, delta_of
+from tf_idp.privacy.renyi import epsilon_and_order
 from tf_idp.privacy.runs import Run
+from tf_idp.privacy.statement import checked_unit
+from tf_idp.privacy.terms import Terms, budgets_of
 
-_FORMAT, _VERSION = "tf_idp.ledger", 1
-_LOCK = threading.RLock()
+# Version 2 added the unit, events, noisy counts and whether the budgets were declared.
+_FORMAT, _VERSION = "tf_idp.ledger", 2
+LOCK = threading.RLock()
 
 
 class Ledger:
-    """What one data set's groups have spent of their lifetime budgets, in this process.
+    """A ledger in memory. `tf_idp.Ledger` documents it, and can keep it in a file."""
 
-    Give the same ledger to the optimizer of every model that trains on the data. A run that would
-    take a group over its lifetime budget is then refused before its first step.
-
-    Args:
-        groups: Name to `Group`, with the lifetime budgets. By default, those of the first plan
-            that takes a step.
-        delta: The delta of each group that has none of its own.
-    """
+    _is_in_file = False
 
     def __init__(
-        self, *, groups: Mapping[Any, Group] | None = None, delta: float | None = None
+        self,
+        *,
+        groups: Mapping[Any, Group] | None = None,
+        delta: float | None = None,
+        unit: str | None = None,
     ) -> None:
-        self._budgets: dict[Name, Group] = {}
-        self._orders: dict[Name, float] = {}
-        self._runs: dict[str, Run] = {}
         if groups is None and delta is not None:
             raise ValueError("Got a delta but no groups. Pass both, or neither.")
-        if groups is not None:
-            self._budgets = {
-                name: dataclasses.replace(
-                    group, delta=group.delta or arguments.delta("delta", delta)
-                )
-                for name, group in checked_groups(groups).items()
-            }
+        budgets = {
+            name: dataclasses.replace(group, delta=group.delta or arguments.delta("delta", delta))
+            for name, group in ({} if groups is None else checked_groups(groups)).items()
+        }
+        unit = None if unit is None else checked_unit(unit)
+        self._terms = Terms(budgets, unit=unit, is_declared=bool(budgets))
+        self._runs: dict[str, Run] = {}
+        self._events: dict[str, Event] = {}
+        # Runs that are known to fit even if they all finish, so that their steps need no check.
+        self._cleared: set[str] = set()
+
+    @property
+    def groups(self) -> Mapping[Name, Group]:
+        """Name to `Group`, with the lifetime budgets. Empty until they are fixed."""
+        return ByGroup(self._terms.budgets)
+
+    @property
+    def unit(self) -> str | None:
+        """`"record"` or `"person"`; `None` until it is fixed."""
+        return self._terms.unit
 
     def epsilons(self) -> dict[Name, float]:
-        """Each group's ε over all charged steps."""
-        with _LOCK:
-            return {name: self._epsilon(name) for name in self._deltas()}
+        """Each group's ε over all that is charged."""
+        with LOCK:
+            self._refresh()
+            entries = self._entries()
+            if (run := _own_plan(self._terms, entries)) and run.plan.accountant != "rdp":
+                return run.plan.epsilons(run.steps)
+            names = [*self._terms.budgets, *(name for each in entries for name in each.groups)]
+            return {name: self._epsilon(name) for name in dict.fromkeys(names)}
+
+    def plans(self) -> list[Plan]:
+        """The plan of each run that has taken a step, oldest first, for resuming one."""
+        with LOCK:
+            self._refresh()
+            return [each.plan for each in self._entries() if isinstance(each, Run)]
+
+    def statement(self) -> str:
+        """The guarantee for all that this ledger has charged or will charge, in plain words."""
+        return self._statement()[0]
 
     def __repr__(self) -> str:
-        return f"Ledger(runs={len(self._runs)}, epsilons={self.epsilons()})"
+        return f"Ledger(runs={len(self.plans())}, epsilons={self.epsilons()})"
 
-    # The methods below serve `Account` and the statement. They are not public.
+    # The methods below serve `Account`, calibration and the workflows. They are not public.
+
+    def _entries(self) -> list[Entry]:
+        return [*self._events.values(), *self._runs.values()]
+
+    def _epsilon(self, name: Name) -> float:
+        """One group's ε, at a cost that does not depend on the number of groups."""
+        with LOCK:
+            terms, entries = self._terms, self._entries()
+            if name in terms.budgets and any(isinstance(each, Search) for each in entries):
+                return _filtered(terms, entries, name)
+            met = [each for each in entries if name in each.groups]
+            steps = [
+                part for each in met if not isinstance(each, Search) for part in each.met_by(name)
+            ]
+            spent = _cost_of(_counts(terms, met, name))
+            if steps:
+                spent += epsilon_and_order(steps, _delta(terms, met[0], name))[0]
+            if met and _is_sole(terms, entries):  # Its plan may have a tighter accountant.
+                return min(spent, met[0].groups[name].epsilon)
+            return spent
 
     def _allowances(self) -> dict[Name, Allowance]:
         """What calibration must stay within. Fixes the orders; empty while there are no budgets."""
-        with _LOCK:
-            self._orders = self._orders or {
-                name: _order_for(group) for name, group in self._budgets.items()
-            }
+        with LOCK:
+            if not self._terms.orders:
+                self._terms, self._cleared = self._terms.with_orders(), set()
+            terms, entries = self._terms, self._commitments()
             return {
                 name: Allowance(
-                    self._orders[name],
-                    rdp_at(_events(self._runs.values(), name), self._orders[name]),
+                    terms.orders[name],
+                    _divergence(terms, entries, name),
                     group.epsilon,
                     group.delta or 0.0,
+                    _counts(terms, entries, name),
                 )
-                for name, group in self._budgets.items()
+                for name, group in terms.budgets.items()
             }
 
-    def _require_unit(self, unit: str) -> None:
-        for run in self._runs.values():
-            if run.unit != unit:
-                raise PrivacyError(
-                    f"This would protect each {unit}, but this data's spending is recorded for "
-                    f"each {run.unit}, and the two do not add up. "
-                    + ("Pass units=." if unit == "record" else "Leave out units=.")
-                )
-
-    def _deltas(self) -> dict[Name, float]:
-        deltas = {name: group.delta or 0.0 for name, group in self._budgets.items()}
-        for run in self._runs.values():
-            for name in run.plan.groups:
-                deltas.setdefault(name, delta_of(run.plan, name))
-        return deltas
-
-    def _epsilon(self, name: Name) -> float:
-        with _LOCK:
-            events = _events(self._runs.values(), name)
-            return epsilon_and_order(events, self._deltas()[name])[0] if events else 0.0
-
-    def _admit(self, run: Run) -> None:
-        """Raises unless the ledger could hold `run` in place of its entry so far."""
-        with _LOCK:
-            self._require_unit(run.unit)
-            budgets, orders = self._terms(run.plan)
-            runs = list({**self._runs, run.id: run}.values())
-            for each in runs:
-                if set(each.plan.groups) != set(budgets):
+    def _statement(self) -> tuple[str, dict[str, Any]]:
+        """The statement of the lifetime budgets, in words and as JSON values."""
+        with LOCK:
+            self._refresh()
+            entries = self._entries()
+            if not self._terms.budgets:
+                raise ValueError("This ledger has no budgets yet. Pass groups= and delta= to it.")
+            if run := _own_plan(self._terms, entries):
+                if run.plan.accountant != "rdp":
+                    return ledger_statement.of_run(run)
+            elif not any(isinstance(each, Run) and each.seeded for each in entries):
+                try:
+                    check(self._terms, entries)
+                except PrivacyError as error:
                     raise PrivacyError(
-                        f"A plan has the groups {listed(each.plan.groups)}, but this data's "
-                        f"spending is recorded for {listed(budgets)}. Regrouping people does not "
-                        "reset what they have spent. Plan with the recorded groups."
-                    )
-            over = [
-                f"{name!r} would reach ε = {spent:.6g} of {group.epsilon:g}"
-                for name, group in budgets.items()
-                if not (spent := _filtered(runs, name, group, orders[name])) <= group.epsilon
-            ]
-        if over:
-            raise BudgetExhaustedError(
-                f"With what has been spent already, {'; '.join(over)}. Compiling again or loading "
-                "older weights gives no budget back. Nor can budgets be raised once a step has "
-                "run: weights keep the strictest that they were trained under. To run several "
-                "plans, make a tf_idp.Ledger(groups=, delta=) for them all before the first."
-            )
+                        "The weights of several runs were put together here, and they exceed the "
+                        "budgets, so no statement can be made. Load the one checkpoint that you "
+                        "want into a newly built model."
+                    ) from error
+            counted = {n: _cost_of(_counts(self._terms, entries, n)) for n in self._terms.budgets}
+            return ledger_statement.of_lifetime(self._terms, entries, counted)
 
-    def _charge(self, run: Run) -> None:
-        with _LOCK:
-            self._admit(run)
-            self._budgets, self._orders = self._terms(run.plan)
-            self._runs[run.id] = run
+    def _require_unit(self, unit: str) -> None:
+        _check_unit(self._terms.unit, unit)
 
-    def _terms(self, plan: Plan) -> tuple[dict[Name, Group], dict[Name, float]]:
-        """The lifetime budgets and the orders: those already fixed, else those `plan` would fix."""
-        budgets = self._budgets or {
-            name: dataclasses.replace(group, delta=delta_of(plan, name))
-            for name, group in plan.groups.items()
-        }
-        whole = Run(plan).extended("", plan.steps)
-        orders = self._orders or {
-            name: _lifetime_order(whole.met_by(name), group) for name, group in budgets.items()
-        }
-        return budgets, orders
+    def _open(self, run: Run, *, may_adopt: bool) -> str:
+        """Raises unless the rest of `run` fits, and returns the id under which it goes on."""
+        with LOCK:
+            if run.id not in self._cleared:
+                self._clear(run)
+            return run.id
+
+    def _charge(self, run: Run, stretch: str) -> None:
+        """Records `run`, which has one step more than before, in `stretch`."""
+        with LOCK:
+            if run.id not in self._runs:
+                terms = self._terms_for(run)
+                if terms != self._terms:
+                    self._cleared &= {run.id}
+            else:
+                terms = self._terms
+            if run.id not in self._cleared:
+                try:
+                    self._clear(run)
+                except BudgetExhaustedError:  # Another run has taken its room; this step may fit.
+                    self._cleared.clear()
+                    check(terms, _with(self._entries(), run))
+            self._terms, self._runs[run.id] = terms, run
+
+    def _spend(self, event: Event) -> None:
+        """Charges an event, before it happens."""
+        with LOCK:
+            terms = self._terms.with_orders()
+            terms = dataclasses.replace(terms, unit=terms.unit or event.unit)
+            check(terms, [*self._commitments(), event])
+            self._terms, self._events[event.id] = terms, event
+            self._cleared.clear()
 
     def _absorb(self, other: "Ledger") -> None:
-        """Takes in another ledger's runs. No entry ever shrinks."""
-        with _LOCK:
-            if other._runs and not self._orders:
-                # Steps were admitted on the other's terms, which later results must not change.
-                self._budgets = _stricter(other._budgets, self._budgets)
-                self._orders = dict(other._orders)
-            elif other._runs:
-                self._budgets = _stricter(self._budgets, other._budgets)
+        """Takes in another ledger's entries. No entry ever shrinks."""
+        with LOCK:
+            if other is self or not (other._runs or other._events):
+                return
+            before = self._terms, dict(self._runs), len(self._events)
+            self._terms = self._terms.met(other._terms)
+            self._events = self._events | other._events
             for run in other._runs.values():
                 self._runs[run.id] = self._runs.get(run.id, run).merged(run)
+            if before != (self._terms, self._runs, len(self._events)):
+                self._cleared.clear()
+
+    def _clear(self, run: Run) -> None:
+        """Raises unless the rest of `run` fits. Other runs stay cleared if theirs does too."""
+        terms, entries = self._terms_for(run), _with(self._commitments(), run.finished())
+        finished = [
+            each.finished() if isinstance(each, Run) and each.id in self._cleared else each
+            for each in entries
+        ]
+        self._cleared &= set(self._runs)  # The plans of unstarted ones are not known here.
+        if finished != entries:
+            try:
+                check(terms, finished)
+                self._cleared.add(run.id)
+                return
+            except BudgetExhaustedError:
+                pass
+        check(terms, entries)
+        self._cleared = {run.id}
+
+    def _terms_for(self, run: Run) -> Terms:
+        return dataclasses.replace(self._terms.with_plan(run.plan), unit=self.unit or run.unit)
+
+    # A ledger in a file overrides these too.
+
+    def _commitments(self) -> list[Entry]:
+        """The entries, with what others are still entitled to spend."""
+        return self._entries()
+
+    def _refresh(self) -> None:
+        """Learns what other processes have charged."""
+
+    def _settle(self) -> None:
+        """Gives back steps that were reserved and not taken."""
+
+    def _close(self, run_id: str, *, interrupted: bool) -> None:
+        """Notes that nobody here is training this run any more."""
 
     def _to_data(self) -> dict[str, Any]:
-        with _LOCK:
+        with LOCK:
+            terms = self._terms
             return {
                 "format": _FORMAT,
                 "version": _VERSION,
-                "groups": encoding.groups_to_data(self._budgets),
-                "orders": [self._orders[name] for name in self._budgets] if self._orders else [],
+                "groups": encoding.groups_to_data(terms.budgets),
+                "orders": [terms.orders[name] for name in terms.budgets] if terms.orders else [],
+                "unit": terms.unit,
+                "declared": terms.is_declared,
                 "runs": [run.to_data() for run in self._runs.values()],
+                "events": [event.to_data() for event in self._events.values()],
             }
 
-    @classmethod
-    def _from_data(cls, data: Any) -> "Ledger":
+    @staticmethod
+    def _from_data(data: Any, known: "Ledger | None" = None) -> "Ledger":
+        """Reading a plan checks it again, which is spared for the entries that `known` holds."""
+        ledger = Ledger()
+        known = known or ledger
         with encoding.reading(data, "ledger", _FORMAT, _VERSION):
-            ledger = cls(groups=encoding.groups_from_data(data["groups"]) or None)
-            if data["runs"]:
-                ledger._orders = {
+            if data["version"] == 1:
+                data = data | {"unit": "record" if data["runs"] else None, "events": []}
+                data["declared"] = bool(data["groups"])
+            budgets, orders = encoding.groups_from_data(data["groups"]), {}
+            if not all(group.delta for group in budgets.values()):
+                raise ValueError("A group has no delta.")
+            if data["runs"] or data["events"] or data["orders"]:
+                orders = {
                     name: arguments.number("order", order, "more than 1", lambda v: 1 < v < 1e6)
-                    for name, order in zip(ledger._budgets, data["orders"], strict=True)
+                    for name, order in zip(budgets, data["orders"], strict=True)
                 }
-            ledger._runs = {run.id: run for run in map(Run.from_data, data["runs"])}
+            unit = None if data["unit"] is None else checked_unit(data["unit"])
+            ledger._terms = Terms(budgets, orders, unit, bool(data["declared"]))
+            runs = [Run.from_data(each, known._runs) for each in data["runs"]]
+            events = [known._events.get(e["id"]) or event_from_data(e) for e in data["events"]]
+            ledger._runs = {run.id: run for run in runs}
+            ledger._events = {event.id: event for event in events}
         return ledger
 
 
-def _events(runs: Iterable[Run], name: Name) -> list[GaussianSteps]:
-    return [steps for run in runs for steps in run.met_by(name)]
+def checked_ledger(ledger: object) -> Ledger:
+    if not isinstance(ledger, Ledger):
+        raise TypeError(f"ledger is a {type(ledger).__name__}. Pass a tf_idp.Ledger.")
+    return ledger
 
 
-def _filtered(runs: Iterable[Run], name: Name, budget: Group, order: float) -> float:
-    """A group's ε at its fixed order."""
-    if budget.epsilon == math.inf:
-        return 0.0
-    events = _events(runs, name)
-    if not any(each.rate and each.noise_multiplier < math.inf for each in events):
-        return 0.0
-    return float(epsilon_at(order, rdp_at(events, order), budget.delta or 0.0))
-
-
-def _order_for(budget: Group) -> float:
-    """The whole order at which a budget holds the most of a Gaussian mechanism."""
-    orders = np.array([order for order in ORDERS if order == int(order)])
-    room = min(budget.epsilon, 1e6) - epsilon_at(orders, 0, budget.delta or 0.0)
-    return float(orders[np.argmax(room / orders)])
-
-
-def _lifetime_order(events: list[GaussianSteps], budget: Group) -> float:
-    """The best order for as many repeats of a first run as the lifetime budget could hold."""
-    delta = budget.delta or 0.0
-    spent, order = epsilon_and_order(events, delta)
-    if spent == 0 and budget.epsilon < math.inf:
-        # Nothing to go by: take the order that suits a Gaussian which uses up the budget.
-        return float(min(math.ceil(2 + 1.5 * math.log(1 / delta) / budget.epsilon), 32768))
-    for doublings in range(1, 30):
-        repeated = [each._replace(steps=each.steps * 2**doublings) for each in events]
-        spent, longer = epsilon_and_order(repeated, delta)
-        if not spent <= budget.epsilon < math.inf:
-            break
-        order = longer
-    return order
-
-
-def _stricter(kept: Mapping[Name, Group], other: Mapping[Name, Group]) -> dict[Name, Group]:
-    """`kept`, with any ε or δ that `other` has lower."""
-    return {
-        name: dataclasses.replace(
-            group,
-            epsilon=min(group.epsilon, other.get(name, group).epsilon),
-            delta=min(group.delta or 0.0, other.get(name, group).delta or 0.0),
+def check(terms: Terms, entries: Collection[Entry]) -> None:
+    """Raises unless a ledger with these terms may hold these entries."""
+    for each in entries:
+        _check_unit(terms.unit, each.unit)
+        check_groups(terms.budgets, each.groups)
+    if _own_plan(terms, entries):
+        return
+    if not terms.is_declared and any(
+        isinstance(each, Run) and each.plan.accountant != "rdp" for each in entries
+    ):
+        raise BudgetExhaustedError(
+            "A plan with accountant='pld' has the whole budget to itself. To run several plans, "
+            "make a tf_idp.Ledger(groups=, delta=) and calibrate each with after=ledger."
         )
-        for name, group in kept.items()
-    }
+    over = [
+        f"{name!r} would reach ε = {spent:.6g} of {group.epsilon:g}"
+        for name, group in terms.budgets.items()
+        if group.epsilon < math.inf
+        and not (spent := _filtered(terms, entries, name)) <= group.epsilon
+    ]
+    if over:
+        more = f"; and so for {len(over) - 5} more groups" if len(over) > 5 else ""
+        raise BudgetExhaustedError(
+            f"With what has been spent or reserved already, {'; '.join(over[:5])}{more}. "
+            "Compiling again or loading older weights gives no budget back. Nor can budgets be "
+            "raised once a step has run: weights keep the strictest that they were trained under. "
+            "To run several plans, make a tf_idp.Ledger(groups=, delta=) for them all before the "
+            "first, and calibrate each with after=ledger."
+        )
+
+
+def check_groups(recorded: Collection[Name], used: Collection[Name]) -> None:
+    if set(used) != set(recorded):
+        raise PrivacyError(
+            f"Got the groups {listed(used)}, but this data's spending is recorded for "
+            f"{listed(recorded)}. Regrouping people does not reset what they have spent. Plan "
+            "with the recorded groups."
+        )
+
+
+def _check_unit(recorded: str | None, used: str) -> None:
+    if recorded not in (None, used):
+        raise PrivacyError(
+            f"This would protect each {used}, but this data's spending is recorded for each "
+            f"{recorded}, and the two do not add up. "
+            + ("Pass units=." if used == "record" else "Leave out units=.")
+        )
+
+
+def _is_sole(terms: Terms, entries: Collection[Entry]) -> bool:
+    runs = [each for each in entries if isinstance(each, Run) and not each.has_forked]
+    return not terms.is_declared and len(runs) == len(entries) == 1
+
+
+def _own_plan(terms: Terms, entries: Collection[Entry]) -> Run | None:
+    """The only entry, if it is a run whose plan gave the ledger its budgets."""
+    run = next(iter(entries), None)
+    if isinstance(run, Run) and _is_sole(terms, entries) and budgets_of(run.plan) == terms.budgets:
+        return run
+    return None
+
+
+def _delta(terms: Terms, first: Entry, name: Name) -> float:
+    """The lifetime delta. A group that came with inherited weights has only its plan's."""
+    if name in terms.budgets or isinstance(first, Release):
+        return terms.budgets.get(name, first.groups[name]).delta or 0.0
+    return delta_of(first.plan, name)
+
+
+def _with(entries: Iterable[Entry], run: Run) -> list[Entry]:
+    return list(({each.id: each for each in entries} | {run.id: run}).values())
+
+
+def _counts(terms: Terms, entries: Iterable[Entry], name: Name) -> frozenset[NoisyCount]:
+    groups = [each.get(name) for each in (terms.budgets, *(entry.groups for entry in entries))]
+    return frozenset(group.count for group in groups if group and group.count)
+
+
+def _cost_of(counts: Iterable[NoisyCount]) -> float:
+    return math.fsum(count.epsilon for count in counts)
+
+
+def _divergence(terms: Terms, entries: Collection[Entry], name: Name) -> float:
+    """At the group's fixed order."""
+    noisy = sum(each.divergence(name, terms.orders[name]) for each in entries)
+    return noisy + _cost_of(_counts(terms, entries, name))
+
+
+def _filtered(terms: Terms, entries: Collection[Entry], name: Name) -> float:
+    """A group's ε at its fixed order."""
+    counted = _cost_of(_counts(terms, entries, name))
+    if not entries or (spent := _divergence(terms, entries, name)) == counted:
+        return counted
+    return float(epsilon_at(terms.orders[name], spent, terms.budgets[name].delta or 0.0))

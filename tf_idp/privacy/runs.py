@@ -3,20 +3,14 @@
 import dataclasses
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from tf_idp.privacy import arguments
-from tf_idp.privacy.budgets import Name
+from tf_idp.privacy.budgets import Group, Name
 from tf_idp.privacy.orders import GaussianSteps
 from tf_idp.privacy.plan import Plan, plan_from_data, plan_to_data, steps_met_by
-
-UNITS = ("record", "person")
-
-
-def checked_unit(unit: object) -> str:
-    if not isinstance(unit, str) or unit not in UNITS:
-        raise ValueError(f"unit is {unit!r}. Pass 'record' or 'person'.")
-    return unit
+from tf_idp.privacy.renyi import rdp_at
+from tf_idp.privacy.statement import checked_unit
 
 
 def new_id() -> str:
@@ -32,6 +26,7 @@ class Run:
             go on from one checkpoint take the same steps twice, and both count.
         seeded: Whether any step had an explicit seed.
         unit: What was sampled and clipped as one.
+        secure: Whether every step had cryptographic randomness.
     """
 
     plan: Plan
@@ -39,6 +34,12 @@ class Run:
     seeded: bool = False
     id: str = dataclasses.field(default_factory=new_id)
     unit: str = "record"
+    secure: bool = False
+    kind: ClassVar[str] = "run"
+
+    @property
+    def groups(self) -> Mapping[Name, Group]:
+        return self.plan.groups
 
     @property
     def steps(self) -> int:
@@ -52,14 +53,24 @@ class Run:
     def extended(self, stretch: str, stop: int) -> "Run":
         """With the steps from the next one up to `stop` added. `stretch` is new, or ends here."""
         start = self.stretches[stretch].start if stretch in self.stretches else self.steps
-        return dataclasses.replace(self, stretches={**self.stretches, stretch: range(start, stop)})
+        stretches = {**self.stretches, stretch: range(start, stop)}
+        return Run(self.plan, stretches, self.seeded, self.id, self.unit, self.secure)
+
+    def finished(self) -> "Run":
+        """As it will be once the rest of its plan has run."""
+        return self.extended("rest", self.plan.steps) if self.steps < self.plan.steps else self
+
+    def restarted(self) -> "Run":
+        """As it was before its first step."""
+        return dataclasses.replace(self, stretches={})
 
     def merged(self, other: "Run") -> "Run":
         """Everything that either record of this run knows."""
         stretches = dict(self.stretches)
         for key, steps in other.stretches.items():
             stretches[key] = max(stretches.get(key, steps), steps, key=len)
-        return dataclasses.replace(self, stretches=stretches, seeded=self.seeded or other.seeded)
+        secure = all(each.secure for each in (self, other) if each.stretches)
+        return Run(self.plan, stretches, self.seeded or other.seeded, self.id, self.unit, secure)
 
     def met_by(self, name: Name) -> list[GaussianSteps]:
         if name not in self.plan.groups:
@@ -72,20 +83,30 @@ class Run:
             start = stop
         return [each for each in events if each.steps]
 
+    def divergence(self, name: Name, order: float) -> float:
+        return rdp_at(self.met_by(name), order)
+
+    def summary(self) -> str:
+        return f"a training run, at step {self.steps:,} of {self.plan.steps:,}"
+
     def to_data(self) -> dict[str, Any]:
         return {
             "id": self.id,
             "stretches": {key: [each.start, each.stop] for key, each in self.stretches.items()},
             "seeded": self.seeded,
             "unit": self.unit,
+            "secure": self.secure,
             "plan": plan_to_data(self.plan),
         }
 
     @classmethod
-    def from_data(cls, data: Any) -> "Run":
+    def from_data(cls, data: Any, known: Mapping[str, "Run"]) -> "Run":
+        """The plan of a `known` run is not read and checked again."""
         stretches = {
             key: range(arguments.count("start", start, 0), arguments.count("stop", stop, start + 1))
             for key, (start, stop) in dict(data["stretches"]).items()
         }
-        plan, unit = plan_from_data(data["plan"]), checked_unit(data.get("unit", "record"))
-        return cls(plan, stretches, bool(data["seeded"]), str(data["id"]), unit)
+        plan = known[data["id"]].plan if data["id"] in known else plan_from_data(data["plan"])
+        unit = checked_unit(data.get("unit", "record"))
+        seeded, secure = bool(data["seeded"]), bool(data.get("secure"))
+        return cls(plan, stretches, seeded, str(data["id"]), unit, secure)

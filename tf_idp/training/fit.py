@@ -1,5 +1,6 @@
 """`fit` for a privately compiled model: Keras's own loop and callbacks, around the private step."""
 
+import functools
 import inspect
 import math
 import warnings
@@ -10,10 +11,13 @@ import keras
 import tensorflow as tf
 
 from tf_idp.privacy import arguments
+from tf_idp.privacy.account import Account
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
+from tf_idp.privacy.plan import Plan
+from tf_idp.training import backups
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.callbacks import check_callbacks
-from tf_idp.training.loop import Loop
+from tf_idp.training.loop import Loop, private_optimizer
 
 _REFUSED = {
     "y": "Put the labels into the data: PoissonBatches((x, y), plan, membership).",
@@ -35,10 +39,61 @@ def private_fit(model: keras.Model, *args: Any, **kwargs: Any) -> keras.callback
     given = options["callbacks"]
     listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given
     callbacks = keras.tree.flatten(listed) if listed else []
-    loop = Loop(model, options["x"], options["class_weight"])
-    check_callbacks(callbacks, loop.epsilon_keys, loop.account)
+    options["epochs"] = math.ceil(arguments.non_negative("epochs", options["epochs"]))
+    account = private_optimizer(model)._account
+    was_interrupted = True
+    try:
+        history = _resume_and_fit(model, account, callbacks, options)
+        was_interrupted = False
+        return history
+    finally:
+        account.close(interrupted=was_interrupted)
 
-    epochs = math.ceil(arguments.non_negative("epochs", options["epochs"]))
+
+def _resume_and_fit(
+    model: keras.Model, account: Account, callbacks: list[Any], options: dict[str, Any]
+) -> keras.callbacks.History:
+    """A backup, and steps that were lost in a crash, move the run on. The epoch moves with it."""
+    plan, began = account.plan, account.run.steps
+    make_loop = functools.partial(Loop, model, options["x"], options["class_weight"])
+    loop = None if model.built else make_loop()  # It builds the model, as a backup needs.
+    restored_epoch = backups.restore(model, callbacks)
+    if began < plan.steps <= account.run.steps:
+        return _finish_restored(model)
+    loop = loop or make_loop()
+    passed = _epochs_before(plan, account.run.steps, options["steps_per_epoch"])
+    passed -= _epochs_before(plan, began, options["steps_per_epoch"])
+    if restored_epoch is None:
+        passed = min(passed, options["epochs"] - 1)
+    first = max(options["initial_epoch"], passed, restored_epoch or 0)
+    return _fit(model, loop, callbacks, options | {"initial_epoch": first})
+
+
+def _epochs_before(plan: Plan, step: int, steps_per_epoch: int | None) -> int:
+    """How many epochs are over when step number `step` is next."""
+    if steps_per_epoch is not None:
+        return step // arguments.count("steps_per_epoch", steps_per_epoch)
+    return -(-(step + 1) * math.ceil(plan.epochs) // plan.steps) - 1
+
+
+def _finish_restored(model: keras.Model) -> keras.callbacks.History:
+    warnings.warn(
+        "The backup was restored, and its plan has no step left to run.",
+        PrivacyWarning,
+        stacklevel=3,
+    )
+    model.optimizer.finalize_variable_values(model.trainable_weights)
+    model.history = keras.callbacks.History()
+    model.history.set_model(model)
+    model.history.on_train_begin()
+    return model.history
+
+
+def _fit(
+    model: keras.Model, loop: Loop, callbacks: list[Any], options: dict[str, Any]
+) -> keras.callbacks.History:
+    check_callbacks(callbacks, loop.epsilon_keys, loop.account)
+    epochs = options["epochs"]
     pace = _Pace(loop, epochs, options["steps_per_epoch"], model.steps_per_execution)
     if options["verbose"] != 0 and not any(
         isinstance(each, keras.callbacks.ProgbarLogger) for each in callbacks
@@ -47,7 +102,6 @@ def private_fit(model: keras.Model, *args: Any, **kwargs: Any) -> keras.callback
     # Keras only counts this data set's elements; the batches come from `loop`.
     counter = tf.data.Dataset.from_tensors(0.0).repeat(pace.longest_epoch)
     options |= {
-        "epochs": epochs,
         "callbacks": [pace, *callbacks],
         "shuffle": False,
         "class_weight": None,
@@ -98,7 +152,7 @@ class _Pace(keras.callbacks.Callback):
         self._loop.account.admit()  # A backup may have been restored.
         self._loop.reset_logs()
         done = self._loop.account.run.steps
-        part = -(-(done + 1) * self._parts // self._total)
+        part = _epochs_before(self._loop.account.plan, done, None) + 1
         end = done + self._fixed if self._fixed else part * self._total // self._parts
         self._end = min(end, self._total)
 

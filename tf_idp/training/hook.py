@@ -1,8 +1,7 @@
 """Makes `compile` with one of our optimizers install private training on that model.
 
 Keras hands an optimizer only the batch's gradient, so an optimizer alone cannot clip each record.
-`load_weights` is watched as well, because Keras skips a file's ledger when the model has no private
-optimizer yet. These are the only changes made to Keras, and other models behave as before.
+This and the wrappers in `saving` are the only changes made to Keras. Other models behave as before.
 """
 
 import copy
@@ -15,8 +14,7 @@ from typing import Any, NoReturn
 import keras
 
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
-from tf_idp.storage import checkpoints
-from tf_idp.training import lineage
+from tf_idp.training import lineage, saving
 from tf_idp.training.fit import private_fit
 
 _INSTALLED: weakref.WeakSet[keras.Model] = weakref.WeakSet()
@@ -24,24 +22,7 @@ _INSTALLED: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 def install(optimizer_class: type) -> None:
     _wrap_compile(optimizer_class)
-    _wrap_load_weights(optimizer_class)
-
-
-def _wrap_load_weights(optimizer_class: type[Any]) -> None:
-    original = keras.Model.load_weights
-
-    @functools.wraps(original)
-    def load_weights(model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(model, filepath, *args, **kwargs)
-        optimizer: Any = getattr(model, "optimizer", None)
-        for stored in checkpoints.accounts_in(filepath):
-            if isinstance(optimizer, optimizer_class):
-                optimizer._account.restore(stored)
-            else:
-                lineage.mark_loaded(model, stored)
-        return result
-
-    keras.Model.load_weights = load_weights
+    saving.install()
 
 
 def _wrap_compile(optimizer_class: type) -> None:

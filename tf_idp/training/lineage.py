@@ -13,28 +13,30 @@ from tf_idp.training.layers import all_layers
 _ACCOUNTS: weakref.WeakKeyDictionary[keras.Layer, Account] = weakref.WeakKeyDictionary()
 
 
-def enter(model: keras.Model, account: Account) -> None:
+def accounts_of(model: keras.Layer) -> list[Account]:
+    """Those of the model and its layers, once each."""
+    return list(dict.fromkeys(_ACCOUNTS[each] for each in all_layers(model) if each in _ACCOUNTS))
+
+
+def enter(model: keras.Layer, account: Account) -> None:
     """Makes `account` the model's, with all that the model and its layers have spent."""
-    earlier = [_ACCOUNTS[layer] for layer in all_layers(model) if layer in _ACCOUNTS]
-    others = [each for each in dict.fromkeys(earlier) if each is not account]
-    is_one_line = sum(each.charged_steps > 0 for each in others) <= 1
+    others = [each for each in accounts_of(model) if each is not account]
+    is_one_line = sum(each.has_spent for each in others) <= 1
     for each in others:
         account.inherit(each, join=is_one_line)
     _ACCOUNTS[model] = account
 
 
-def mark_trained(model: keras.Model, account: Account) -> None:
+def mark_trained(model: keras.Layer, account: Account, *, frozen_too: bool = False) -> None:
     for layer in all_layers(model):
-        if layer.trainable_weights:
+        if any(frozen_too or weight.trainable for weight in layer.weights):
             _ACCOUNTS[layer] = account
 
 
-def mark_loaded(model: keras.Model, account: Account) -> None:
+def mark_loaded(model: keras.Layer, account: Account) -> None:
     """Frozen layers too, since a file does not say which were trained before they were frozen."""
     enter(model, account)
-    for layer in all_layers(model):
-        if layer.weights:
-            _ACCOUNTS[layer] = account
+    mark_trained(model, account, frozen_too=True)
 
 
 def has_spent(model: keras.Model) -> bool:

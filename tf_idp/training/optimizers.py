@@ -14,7 +14,7 @@ from tf_idp.privacy import arguments
 from tf_idp.privacy.account import Account
 from tf_idp.privacy.budgets import Name, listed
 from tf_idp.privacy.errors import PrivacyError
-from tf_idp.privacy.ledger import Ledger
+from tf_idp.privacy.ledger import Ledger, checked_ledger
 from tf_idp.privacy.plan import Plan
 from tf_idp.storage import checkpoints
 from tf_idp.training import hook, lineage
@@ -29,12 +29,17 @@ class _Workshop:
     """What an optimizer knows of its model. Keras neither tracks nor saves a plain object."""
 
     def __init__(self) -> None:
-        self.model: weakref.ref[keras.Model] | None = None
+        self._model: weakref.ref[keras.Model] | None = None
         self.compiled: CompiledStep | None = None
         self.input_spec: Any = None
+        self.has_read_ledger = False  # Of the checkpoint that is being loaded.
+
+    @property
+    def model(self) -> keras.Model | None:
+        return self._model() if self._model else None
 
     def start(self, model: keras.Model) -> None:
-        self.model, self.compiled = weakref.ref(model), None
+        self._model, self.compiled = weakref.ref(model), None
 
 
 class PrivateOptimizer(keras.optimizers.Optimizer):
@@ -72,8 +77,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
             raise ValueError(
                 f"gradient_method is {gradient_method!r}. Pass one of {listed(_GRADIENT_METHODS)}."
             )
-        if ledger is not None and not isinstance(ledger, Ledger):
-            raise TypeError(f"ledger is a {type(ledger).__name__}. Pass a tf_idp.Ledger.")
+        ledger = None if ledger is None else checked_ledger(ledger)
         if physical_batch_size is not None:
             physical_batch_size = arguments.count("physical_batch_size", physical_batch_size)
         if isinstance(keras_arguments.get("learning_rate"), int):
@@ -100,6 +104,10 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         """What the model guarantees, in plain words. `export` writes the same text."""
         return self._checked_account().statement()[0]
 
+    def use_ledger(self, ledger: Ledger) -> None:
+        """Goes on in `ledger`, which takes in what was spent. For use after `load_model`."""
+        self._account.use_ledger(checked_ledger(ledger))
+
     def apply(self, grads: Any, trainable_variables: Any = None) -> NoReturn:
         """Refuses, since these gradients did not come through the mechanism."""
         raise PrivacyError(
@@ -115,13 +123,13 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
 
     def _checked_account(self) -> Account:
         """The account, with what other models have since spent on layers that they share."""
-        model = self._workshop.model() if self._workshop.model else None
+        model = self._workshop.model
         if model is not None and model.optimizer is self:
             lineage.enter(model, self._account)
         if int(self.iterations) > self._account.charged_steps:
             raise PrivacyError(
                 "The optimizer has taken more steps than its ledger shows, so it was restored from "
-                "a format without the ledger, such as tf.train.Checkpoint or a legacy .h5 file. "
+                "a format without the ledger, such as tf.train.Checkpoint. "
                 "Save and resume with .keras or .weights.h5 files."
             )
         return self._account
@@ -150,8 +158,9 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         if checkpoints.LEDGER_KEY not in keys:
             return  # Starting weights from plain training, whose optimizer state is not ours.
         keys.remove(checkpoints.LEDGER_KEY)
-        model = self._workshop.model() if self._workshop.model else None
-        if stored := checkpoints.decoded(store[checkpoints.LEDGER_KEY]):
+        model = self._workshop.model
+        is_new = not self._workshop.has_read_ledger
+        if is_new and (stored := checkpoints.decoded(store[checkpoints.LEDGER_KEY])):
             self._account.restore(stored)
             if model is not None:
                 lineage.mark_loaded(model, self._account)
