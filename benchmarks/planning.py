@@ -62,27 +62,22 @@ def start(_: argparse.Namespace) -> None:
         stored = f"{folder}/plan.json"
         for words in (
             ["--help"],
-            [*plan.split(), "--epochs", "10", "--clip", "1", "--force", "--output", stored],
+            [*plan.split(), "--epochs", "10", "--clip", "1", "--output", stored],
             ["statement", stored],
         ):
             seconds = [timed(lambda w=words: python("-m", "tf_idp.cli", *w))[1] for _ in range(5)]
             print(f"tf-idp {words[0]}: {statistics.median(seconds):.2f} s (median of 5)")
 
 
-def pld(_: argparse.Namespace) -> None:
+def saving(_: argparse.Namespace) -> None:
     groups = {e: tf_idp.Group(epsilon=e, size=20_000) for e in (1, 2, 3)}
     settings = {"delta": 1e-5, "batch_size": 512, "epochs": 80, "l2_norm_clip": 1.0}
     for method in METHODS:
-        plans = {
-            name: timed(
-                lambda m=method, a=name: tf_idp.calibrate(
-                    groups, method=m, accountant=a, **settings
-                )
-            )
+        rdp, pld = (
+            tf_idp.calibrate(groups, method=method, accountant=name, **settings).phases[0].noise_std
             for name in ("rdp", "pld")
-        }
-        noise = [plan.phases[0].noise_std for plan, _ in plans.values()]
-        print(f"{method}: {1 - noise[1] / noise[0]:.1%} less noise, in {plans['pld'][1]:.1f} s")
+        )
+        print(f"{method}: {1 - pld / rdp:.1%} less noise")
 
 
 if __name__ == "__main__":
@@ -92,4 +87,4 @@ if __name__ == "__main__":
     parser.add_argument("--accountant", default="rdp", choices=["rdp", "pld"])
     chosen = parser.parse_args()
     warnings.simplefilter("ignore", tf_idp.PrivacyWarning)
-    {"million": million, "start": start, "pld": pld}[chosen.figure](chosen)
+    {"million": million, "start": start, "pld": saving}[chosen.figure](chosen)

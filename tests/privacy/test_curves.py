@@ -75,7 +75,7 @@ def test_the_statement_has_the_limits_rounded_up():
 
 
 def test_without_curves_the_statement_has_bounds():
-    plan = calibrate(groups_of(*np.linspace(1, 3, 13)), **USUAL)  # 26 groups and phases.
+    plan = calibrate(groups_of(*np.linspace(1, 3, 7)), **USUAL)  # 14 groups and phases.
     rows, exact = guarantees(plan), stated(guarantees(plan)[-1:])[0]
     bare = rows[-1]._replace(runs=None)
     by_order, by_epsilon = stated(rows)[-1], stated([bare])[0]

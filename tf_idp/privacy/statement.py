@@ -33,7 +33,7 @@ _ATTACKS = (
 )
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 # A whole curve takes a tenth of a second for each group and phase.
-_MOST_CURVES = 24
+_MOST_CURVES = 12
 _MOST_TABLE_GROUPS, _SHOWN_GROUPS = 30, 12
 _METHOD = (
     "Training takes at most {steps:,} steps. Each samples {units} independently (Poisson "
