@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import tf_idp
-from tests.helpers import ROOT
+from tests.helpers import ROOT, small_data, small_model
 from tests.privacy.test_calibration import direct_epsilon
 from tf_idp import Group, Plan, calibrate, group_budgets
 from tf_idp.privacy import counting
@@ -131,6 +131,24 @@ def test_the_charge_is_kept_in_plan_file_and_statement():
         Plan(groups, plan.delta, calibrate(free, **RUN).phases)
     with pytest.raises(tf_idp.PrivacyError, match="noisy count alone cost"):
         calibrate({"a": dataclasses.replace(groups["eps_1"], epsilon=0.02)}, **RUN)
+
+
+def test_through_fit_a_ledger_pays_for_the_count_once(tmp_path):
+    data, budgets = small_data(4000), np.repeat([2.05, 8], 2000)
+    groups, membership = group_budgets(budgets, levels=[2, 8], count_share=0.2)
+    ledger = tf_idp.Ledger(tmp_path / "ledger", groups=groups, delta=1e-6, create=True)
+    assert ledger.epsilons() == {"eps_2": 0.4, "eps_8": 1.6}
+    halves = {name: dataclasses.replace(g, epsilon=g.epsilon / 2) for name, g in groups.items()}
+    run = RUN | {"delta": 1e-6, "steps": 2, "after": ledger}
+    for caps in halves, groups:
+        plan = calibrate(caps, **run)
+        model = small_model(plan, ledger=ledger)
+        model.fit(tf_idp.PoissonBatches(data, plan, membership), epochs=plan.epochs, verbose=0)
+        spent = model.optimizer.privacy_spent()
+        assert all(0.97 <= spent[name] / caps[name].epsilon <= 1 for name in groups)
+    assert "counted with noise" in model.optimizer.privacy_statement()
+    with pytest.raises(tf_idp.BudgetExhaustedError, match="counted anew"):
+        calibrate(group_budgets(budgets, levels=[2, 8])[0], **run)
 
 
 def test_the_stored_version_2_plan_opens():

@@ -11,7 +11,6 @@ from tf_idp.privacy import arguments
 from tf_idp.privacy.budgets import ByGroup, Name, listed
 from tf_idp.privacy.orders import ORDERS, Floats, GaussianSteps, epsilon_at
 from tf_idp.privacy.renyi import epsilon_and_order
-from tf_idp.privacy.renyi import rdp_at as rdp_at
 
 
 class IndividualizedRdpAccountant(RdpAccountant):
