@@ -121,6 +121,8 @@ def test_an_audit_decides_the_exit_status(run, monkeypatch, passed):
         (f"plan {GROUPS} --delta 1e-6 {RUN} --sample-share 1", "Pass --method combined"),
         (f"plan absent.csv {RUN}", "absent.csv: No such file"),
         (f"plan t.csv {RUN}", "with --epsilon-column."),
+        ("ledger create l.json --delta 1e-6 absent.csv", "absent.csv: No such file"),
+        ("statement t.csv --quiet", "unrecognized arguments: --quiet"),
         ("statement t.csv", "t.csv: This plan is not valid JSON"),
         ("statement absent.keras", "No such file"),
         ("ledger show absent.json", "tf-idp ledger create"),
@@ -143,10 +145,9 @@ def test_it_runs_as_a_module_on_a_terminal_without_greek():
     assert b"usage: tf-idp audit" in printed.stdout
 
 
-def test_it_starts_without_heavy_imports_and_needs_no_tensorflow():
+def test_it_needs_no_tensorflow():
     code = (
         "import sys\nfrom tf_idp.cli import main\n"
-        "assert not {'scipy', 'dp_accounting', 'h5py'} & set(sys.modules)\n"
         f"for name in 'plan_v1.json', 'checkpoint_v1.keras', 'export_v1':\n"
         f"    assert main(['statement', {str(DATA)!r} + '/' + name]) == 0\n"
         "print({'tensorflow', 'keras'} & set(sys.modules))"

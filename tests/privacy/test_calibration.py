@@ -19,9 +19,10 @@ def groups_of(*epsilons, size=10_000):
     return {i: Group(epsilon=epsilon, size=size) for i, epsilon in enumerate(epsilons)}
 
 
-def direct_epsilon(plan, name):
+def direct_epsilon(plan, name, highest_order=math.inf):
     """By `dp_accounting` alone, over every order."""
-    accountant = dp_accounting.rdp.RdpAccountant(tf_idp.IndividualizedRdpAccountant([0]).orders)
+    orders = tf_idp.IndividualizedRdpAccountant([0]).orders
+    accountant = dp_accounting.rdp.RdpAccountant(orders[orders <= highest_order])
     for phase in plan.phases:
         gaussian = dp_accounting.GaussianDpEvent(phase.noise_std / phase.clip_norms[name])
         event = dp_accounting.PoissonSampledDpEvent(phase.sample_rates[name], gaussian)

@@ -35,7 +35,7 @@ def test_everyone_spends_97_percent_of_their_own_budget_and_never_more():
     assert used.max() <= 1
     for name in "eps_0.5", "eps_30":
         group = groups[name]
-        total = direct_epsilon(plan, name) + group.count.epsilon
+        total = direct_epsilon(plan, name, highest_order=128) + group.count.epsilon
         assert 0.995 * group.epsilon <= total <= group.epsilon
 
 
@@ -58,6 +58,7 @@ def test_groups_that_look_empty_do_not_set_the_balance():
     exact, _ = group_budgets(budgets, public_counts=True)
     noise = [calibrate(each, **RUN).phases[-1].noise_std for each in (groups, grid, exact)]
     assert noise[:2] == pytest.approx([noise[2]] * 2, rel=0.1)
+    assert {"eps_0.5", "eps_4"} <= set(str(calibrate(grid, **RUN)).split())
     with pytest.warns(tf_idp.PrivacyWarning, match=r"'eps_0.01', which may be empty"):
         calibrate(groups, method="uniform", **RUN)
 

@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import tf_idp
 from tf_idp.cli import audit, ledger, plan, statement
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # Not every terminal has an ε.
     try:
-        return _run(_parser().parse_args(arguments))
+        return _run(_parsed(arguments))
     except SystemExit as stop:  # From argparse, which has said why.
         return int(stop.code or 0)
     except BrokenPipeError:  # As with `| head`. Flushing at exit must not fail again.
@@ -51,6 +52,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, ImportError) as error:
         _say("error", error)
         return BAD_INPUT
+
+
+def _parsed(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    # argparse overlooks an optional positional argument that is apart from the one before it.
+    if rest and not rest[0].startswith("-") and getattr(options, "table", "") is None:
+        options.table = Path(rest.pop(0))
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return options
 
 
 def _parser() -> argparse.ArgumentParser:

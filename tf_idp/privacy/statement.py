@@ -4,11 +4,11 @@ import decimal
 import math
 import textwrap
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tf_idp.privacy import curves, encoding
-from tf_idp.privacy.budgets import Name, display, strictest_first
+from tf_idp.privacy.budgets import Group, Name, display, looks_empty, strictest_first
 from tf_idp.privacy.orders import Floats, GaussianSteps
 from tf_idp.privacy.renyi import epsilon_and_order
 
@@ -36,7 +36,7 @@ _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 _MOST_CURVES = 12
 _MOST_TABLE_GROUPS, _SHOWN_GROUPS = 30, 12
 _METHOD = (
-    "Training takes at most {steps:,} steps. Each samples {units} independently (Poisson "
+    "{length} Each step samples {units} independently (Poisson "
     "sampling), bounds each {unit}'s gradient by the group's clip norm, and adds Gaussian "
     "noise. The cost is computed with {accountant}."
 )
@@ -102,7 +102,10 @@ def in_words(
 ) -> str:
     """The statement for people. With `covers_ledger` it vouches for all that a ledger charged."""
     words = {"unit": checked_unit(unit), "units": _PLURALS[unit]}
-    method = _METHOD.format(steps=steps, accountant=_ACCOUNTANTS[accountant], **words)
+    length = f"Training takes at most {steps:,} steps."
+    if covers_ledger:
+        length = f"The runs so far take at most {steps:,} steps." if steps else "No run has begun."
+    method = _METHOD.format(length=length, accountant=_ACCOUNTANTS[accountant], **words)
     limits = [
         _UNITS[unit],
         _PUBLIC.format(**words),
@@ -168,8 +171,7 @@ def checked_unit(unit: str) -> str:
 def plan_table(plan: "Plan", guarantees: Sequence[Guarantee]) -> str:
     names = list(plan.groups)
     if len(names) > _MOST_TABLE_GROUPS:
-        names = strictest_first(plan.groups)
-        names = [names[k * (len(names) - 1) // (_SHOWN_GROUPS - 1)] for k in range(_SHOWN_GROUPS)]
+        names = _shown(plan.groups)
         guarantees = [each for each in guarantees if each.name in names]
     rows = [("phase", "steps", "noise std", "batch size", "group", "sample rate", "clip norm")]
     for number, phase in enumerate(plan.phases, 1):
@@ -202,6 +204,14 @@ def guarantee_rows(guarantees: Sequence[Guarantee]) -> Sequence[Sequence[str]]:
         figures = rounded_up(each.epsilon), rounded_up(each.delta)
         rows.append((display(each.name), f"{each.size:,}", budget, *figures))
     return rows
+
+
+def _shown(groups: Mapping[Name, Group]) -> list[Name]:
+    """A few groups, spread from the strictest to the most relaxed of those that have members."""
+    ordered = strictest_first(groups)
+    names = [name for name in ordered if not looks_empty(groups[name])] or ordered
+    picks = (k * (len(names) - 1) // (_SHOWN_GROUPS - 1) for k in range(_SHOWN_GROUPS))
+    return [names[index] for index in dict.fromkeys(picks)]
 
 
 def _attack_rows(guarantees: Sequence[Guarantee], accountant: str) -> Sequence[Sequence[str]]:
