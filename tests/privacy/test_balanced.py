@@ -18,7 +18,9 @@ def test_the_default_spends_the_surplus_first_and_every_budget_in_the_end():
     assert early.clip_norms[0] < early.clip_norms[2] < early.clip_norms[1]
     assert late_ratio(plan) < 1
     for name, group in plan.groups.items():
-        assert 0.995 * group.epsilon <= direct_epsilon(plan, name, highest_order=128) <= group.epsilon
+        assert (
+            0.995 * group.epsilon <= direct_epsilon(plan, name, highest_order=128) <= group.epsilon
+        )
 
 
 def test_balance_moves_late_influence_to_the_strict_group():
