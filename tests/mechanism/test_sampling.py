@@ -1,29 +1,65 @@
 import numpy as np
+import pytest
 from scipy import stats
 
-from tf_idp.mechanism import sampling
+from tf_idp.mechanism import sampling, seating
+from tf_idp.mechanism.randomness import Stream
 
 
-def test_every_record_is_drawn_at_its_rate_and_at_most_once():
+@pytest.mark.parametrize("bits", [np.random.PCG64(1), None], ids=["standard", "secure"])
+def test_every_record_is_drawn_at_its_rate_and_at_most_once(bits):
     rates, draws = np.array([0.3, 0.45, 0.0, 1.0, 0.05, 0.4]), 4000
     group_of = np.random.default_rng(0).integers(0, 5, 60)  # The last group is empty.
-    members, rng = sampling.Members.of(group_of, 6), np.random.default_rng(1)
+    members, rng = sampling.Members.of(group_of, 6), Stream(bits)
     joined = np.zeros((draws, 60))
     for row in joined:
         records, groups = sampling.draw(members, rates, rng)
         assert (np.diff(records) > 0).all()
         assert (groups == group_of[records]).all()
         row[records] = 1
-    low, high = stats.binom.interval(1 - 1e-9, draws, rates[group_of])
+    low, high = stats.binom.interval(1 - 1e-10, draws, rates[group_of])
     assert ((low <= joined.sum(0)) & (joined.sum(0) <= high)).all()
     varying = joined[:, joined.std(0) > 0]
     assert np.abs(np.corrcoef(varying.T) - np.eye(varying.shape[1])).max() < 0.12
 
 
+def test_tiny_rates_draw_nobody():
+    members = sampling.Members.of(np.zeros(1000, int), 1)
+    for rate in 1e-15, 5e-324:
+        assert not len(sampling.draw(members, np.array([rate]), Stream(np.random.PCG64(0)))[0])
+
+
+@pytest.mark.parametrize("shards", [1, 2, 3, 7])
+def test_each_member_is_in_one_shard_and_keeps_its_group(shards, monkeypatch):
+    monkeypatch.setattr(sampling, "_CHUNK", 16)
+    group_of = np.random.default_rng(0).choice([0, 2, 3], 100, p=[0.8, 0.02, 0.18])
+    members = sampling.Members.of(group_of, 5)
+    assert members.indices.tolist() == np.argsort(group_of, kind="stable").tolist()
+    drawn = [
+        sampling.draw(members.shard(n, shards), np.ones(5), Stream(None)) for n in range(shards)
+    ]
+    records, groups = map(np.concatenate, zip(*drawn, strict=True))
+    assert sorted(records) == list(range(100))
+    assert (groups == group_of[records]).all()
+
+
 def test_padding_holds_every_record_within_the_physical_size():
     for drawn in 0, 1, 40, 41, 500:
         for most in 1, 7, 64, 10_000:
-            pieces, size = sampling.physical_shape(sampling.capacity_for(drawn, 40), most)
-            slots, present = sampling.seat(drawn, pieces * size, np.random.default_rng(0))
-            assert size <= most
-            assert sorted(slots[present]) == list(range(drawn))
+            seats = seating.seat_records(drawn, *seating.physical_shape(40, most), Stream(None))
+            assert seats.owners.shape[1] <= most
+            assert sorted(seats.owners[seats.shares > 0]) == list(range(drawn))
+
+
+@pytest.mark.parametrize("size", [1, 4, 64])
+def test_each_person_is_seated_whole_and_alone(size):
+    counts = np.array([1, 1, 2, 3, 4, 5, 9, 64, 65, 200])
+    seats = seating.seat_people(counts, size, Stream(None))
+    for person, count in enumerate(counts):
+        own = seats.owners == person
+        assert sorted(seats.offsets[own & (seats.shares > 0)]) == list(range(count))
+        assert seats.shares[own].sum() == pytest.approx(1)
+        (width,) = set(seats.widths[own.any(axis=1)])
+        places = np.flatnonzero(own)
+        assert places[0] % min(width, size) == 0
+        assert places.tolist() == list(range(places[0], places[0] + width))

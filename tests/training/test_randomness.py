@@ -26,6 +26,7 @@ from tests.helpers import (
     updates,
 )
 from tf_idp import PoissonBatches
+from tf_idp.mechanism.randomness import Stream
 
 pytestmark = pytest.mark.filterwarnings("ignore:The number of records")
 
@@ -56,12 +57,31 @@ def test_noise_has_the_planned_size_and_is_always_fresh(mode, physical_batch_siz
     assert stats.kstest(np.ravel(rows), "norm").pvalue > 1e-9
 
 
-def test_noise_reaches_eight_sigma(monkeypatch):
-    """With every draw at the least of TensorFlow's limits."""
-    monkeypatch.setattr(tf.random, "stateless_normal", lambda shape, *_, **__: tf.fill(shape, 5.2))
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_noise_reaches_eight_sigma(mode, monkeypatch):
+    """With the rarest of all random words."""
+    monkeypatch.setattr(Stream, "words", lambda _, *shape: np.zeros(shape, "int32"))
     plan = open_plan(1, clips=1, noise=1)
-    (found,) = updates(probe(plan, 2), PoissonBatches((np.zeros((1, 2)), np.zeros(1)), plan))
-    assert found.min() >= 8
+    batches = PoissonBatches((np.zeros((1, 1)), np.zeros(1)), plan)
+    assert 8 <= updates(probe(plan, 1, mode=mode), batches).item() < 10
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_noise_from_the_devices_own_generator(mode, monkeypatch):
+    """As on a GPU, or for a large model."""
+    monkeypatch.setattr("tf_idp.mechanism.noise._MOST_ON_HOST", 0)
+    assert_gaussian(open_plan(1, clips=1, noise=2, steps=2), mode=mode)
+
+
+def assert_gaussian(plan, **options):
+    model = probe(plan, 100_001, **options)
+    found = updates(model, PoissonBatches((np.zeros((1, 100_001)), np.zeros(1)), plan)) / 2
+    assert stats.kstest(found.ravel(), "norm").pvalue > 1e-8
+    np.testing.assert_allclose(found.std(axis=1), 1, rtol=0.015)
+    halves = np.concatenate([found[:, :50_000], found[:, 50_001:]])  # The two of each pair.
+    for values in halves, halves**2:
+        assert np.abs(np.corrcoef(values) - np.eye(4)).max() < 0.03
+    return model
 
 
 def test_noise_differs_between_processes():
@@ -99,10 +119,10 @@ def test_batches_differ_by_step_fit_and_model():
     assert len({row.tobytes() for row in seen}) == 12
 
 
-def test_a_batch_beyond_the_usual_padding_is_not_cut():
+def test_a_batch_beyond_the_usual_padding_is_not_cut(monkeypatch):
     plan = open_plan(100)
     batches = PoissonBatches((np.ones((100, 1)), np.zeros(100)), plan)
-    batches._capacity = 8
+    monkeypatch.setattr("tf_idp.mechanism.sampling.usual_capacity", lambda *_: 8)
     assert updates(probe(plan, 1), batches).tolist() == [[100]]
 
 

@@ -6,6 +6,8 @@ from typing import Protocol
 
 import tensorflow as tf
 
+from tf_idp.mechanism.hardware import on_plain_cpu
+
 # Zeroes the rows of records that are not finite. A factor of 0 would not do: 0 × NaN is NaN.
 Cleaner = Callable[[tf.Tensor], tf.Tensor]
 
@@ -18,6 +20,9 @@ class RecordGradients(Protocol):
 
     def weighted_sum(self, factors: tf.Tensor, clean: Cleaner) -> tf.Tensor:
         """Σ factor × gradient, in at least float32."""
+
+    def pooled(self, shares: tf.Tensor) -> "RecordGradients":
+        """Each person's Σ share × gradient, from `shares` [people, records in a row]."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +38,11 @@ class Explicit:
         rows = clean(self._rows())
         total = tf.matmul(tf.cast(factors, rows.dtype)[None], rows)
         return tf.reshape(total, self.gradients.shape[1:])
+
+    def pooled(self, shares: tf.Tensor) -> RecordGradients:
+        each = scaled(widened(self.gradients), shares)
+        by_person = tf.reshape(each, [*shares.shape, -1])
+        return Explicit(tf.reshape(tf.reduce_sum(by_person, axis=1), [-1, *each.shape[1:]]))
 
     def _rows(self) -> tf.Tensor:
         return tf.reshape(widened(self.gradients), [self.gradients.shape[0], -1])
@@ -50,6 +60,9 @@ class Restored:
 
     def weighted_sum(self, factors: tf.Tensor, clean: Cleaner) -> tf.Tensor:
         return self.restore(self.inner.weighted_sum(factors, clean))
+
+    def pooled(self, shares: tf.Tensor) -> RecordGradients:
+        return Restored(self.inner.pooled(shares), self.restore)
 
 
 def clipped_sum(
@@ -76,13 +89,9 @@ def clipped_sum(
 
 def squared_rows(values: tf.Tensor) -> tf.Tensor:
     """The squared norms along the last axis."""
-    if on_gpu():  # There a product might be rounded to TensorFloat-32.
-        return tf.reduce_sum(tf.square(values), axis=-1)
-    return tf.einsum("...i,...i->...", values, values)
-
-
-def on_gpu() -> bool:
-    return bool(tf.config.get_visible_devices("GPU"))
+    if on_plain_cpu():  # One pass without a copy, which XLA has no kernel for.
+        return tf.square(tf.math.reduce_euclidean_norm(values, axis=-1))
+    return tf.reduce_sum(tf.square(values), axis=-1)
 
 
 def by_record(vector: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

@@ -2,18 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from tf_idp.mechanism.clipping import Cleaner, Explicit, RecordGradients, Restored, on_gpu, scaled
+from tf_idp.mechanism.clipping import Cleaner, Explicit, RecordGradients, Restored, scaled
+from tf_idp.mechanism.hardware import on_gpu
 from tf_idp.mechanism.products import gram_norms, prefers_gram
 
 # Patches are many times larger than their image, so they are made for a few records at a time.
-_PATCH_NUMBERS_ON_CPU, _PATCH_NUMBERS_ON_GPU = 2**20, 2**27
+_PATCH_NUMBERS_ON_CPU, _PATCH_NUMBERS_ON_GPU = 2**21, 2**27
 # Gathering single numbers is slow, so short rows with few channels are copied by a 0/1 matrix.
 _FEW_CHANNELS, _SHORT_ROW = 4, 256
+
+_OnBlock = Callable[["Window", tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,19 +31,47 @@ class Window:
     def patches(self, images: tf.Tensor, output_size: tuple[int, ...]) -> tf.Tensor:
         """[records, images, *space, channels] to [records, positions, filter size × channels]."""
         records, channels = images.shape[0], images.shape[-1]
+        images, reads = self._padded(images, output_size)
+        if channels > _FEW_CHANNELS:
+            patches = _read(images, reads)
+        else:  # The last axis first, so that the others copy longer runs.
+            rows = _read(tf.reshape(images, [-1, *images.shape[-2:]]), reads[-1:])
+            rows = tf.reshape(rows, [*images.shape[:-2], output_size[-1], -1])
+            patches = _read(rows, [*reads[:-1], np.arange(output_size[-1])[:, None]])
+        return tf.reshape(patches, [records, -1, math.prod(self.size) * channels])
+
+    @property
+    def has_bands(self) -> bool:
+        """Whether the filter is several whole strides long on its first axis."""
+        (size, *_), (stride, *_) = self.size, self.strides
+        return self.dilations[0] == 1 and size % stride == 0 and size > stride
+
+    def bands(self, images: tf.Tensor, output_size: tuple[int, ...]) -> list[tf.Tensor]:
+        """The patches of one image a record, in parts whose concatenation is `patches`.
+
+        The parts are one set of flatter patches, shifted by whole rows, so less is gathered.
+        """
+        images, (first, *others) = self._padded(images, output_size)
+        records, stride = images.shape[0], self.strides[0]
+        count, rows = (first.max() + 1) // stride, output_size[0]
+        strips = tf.reshape(images[:, : count * stride], [-1, stride, *images.shape[2:]])
+        each = math.prod(output_size[1:])
+        flat = tf.reshape(
+            _read(strips, [np.arange(stride)[None], *others]), [records, count * each, -1]
+        )
+        return [flat[:, n * each : (n + rows) * each] for n in range(count - rows + 1)]
+
+    def _padded(
+        self, images: tf.Tensor, output_size: tuple[int, ...]
+    ) -> tuple[tf.Tensor, list[np.ndarray]]:
+        """[all images, *space, channels], and for each axis what each output reads of it."""
         images = tf.reshape(images, [-1, *images.shape[2:]])
-        axes = list(zip(self.size, self.strides, self.dilations, output_size, strict=True))
+        axes = zip(self.size, self.strides, self.dilations, output_size, strict=True)
         reads = [s * np.arange(n)[:, None] + d * np.arange(k) for k, s, d, n in axes]
-        if self.padding == "SAME":
-            short = [max(0, r.max() + 1 - n) for r, n in zip(reads, images.shape[1:], strict=False)]
+        short = [max(0, r.max() + 1 - n) for r, n in zip(reads, images.shape[1:], strict=False)]
+        if self.padding == "SAME" and any(short):
             images = tf.pad(images, [(0, 0), *((n // 2, n - n // 2) for n in short), (0, 0)])
-        # One axis at a time, from the last, so that each gather copies long runs.
-        done, run = 1, channels
-        for axis, length in reversed(list(enumerate(images.shape[1:-1]))):
-            index = reads[axis][:, None, :] * done + np.arange(done)[:, None]
-            images = _picked(tf.reshape(images, [-1, length * done, run]), index.ravel())
-            done, run = done * output_size[axis], run * self.size[axis]
-        return tf.reshape(images, [records, -1, run])
+        return images, reads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +83,7 @@ class Convolved:
     slopes: tf.Tensor
 
     def squared_norms(self) -> tf.Tensor:
-        return _by_blocks(gram_norms, self.window, self.images, self.slopes)
+        return _by_blocks(_on_patches(gram_norms), self.window, self.images, self.slopes)
 
     def weighted_sum(self, factors: tf.Tensor, clean: Cleaner) -> tf.Tensor:
         images, slopes = (
@@ -70,6 +101,12 @@ class Convolved:
             padding=window.padding,
         )
 
+    def pooled(self, shares: tf.Tensor) -> RecordGradients:
+        sides = self.images, scaled(self.slopes, shares)
+        by_person = (tf.reshape(side, [shares.shape[0], -1, *side.shape[2:]]) for side in sides)
+        shape = [*self.window.size, self.images.shape[-1], self.slopes.shape[-1]]
+        return Restored(convolved(self.window, *by_person), lambda total: tf.reshape(total, shape))
+
 
 def uses_gram(window: Window, images: tf.TensorShape, slopes: tf.TensorShape) -> bool:
     """For one record's shapes, [images, *space, channels]."""
@@ -81,7 +118,7 @@ def convolved(window: Window, images: tf.Tensor, slopes: tf.Tensor) -> RecordGra
     """The cheaper representation, from inputs and output gradients stacked by record."""
     if uses_gram(window, images.shape[1:], slopes.shape[1:]):
         return Convolved(window, images, slopes)
-    return Restored(Explicit(_by_blocks(_summed_products, window, images, slopes)), tf.transpose)
+    return Explicit(_by_blocks(_summed_products, window, images, slopes))
 
 
 def convolved_depthwise(window: Window, images: tf.Tensor, slopes: tf.Tensor) -> RecordGradients:
@@ -92,33 +129,60 @@ def convolved_depthwise(window: Window, images: tf.Tensor, slopes: tf.Tensor) ->
         right = tf.reshape(flat_slopes, [*patches.shape[:2], 1, channels, -1])
         return tf.reduce_sum(left * right, axis=1)
 
-    return Explicit(_by_blocks(products, window, images, slopes))
+    return Explicit(_by_blocks(_on_patches(products), window, images, slopes))
 
 
-def _picked(rows: tf.Tensor, index: np.ndarray) -> tf.Tensor:
-    """`rows[:, index]`, in any shape with the same order of numbers."""
-    _, length, run = rows.shape
-    if run > _FEW_CHANNELS or length * run > _SHORT_ROW:
-        return tf.gather(rows, index.astype(np.int32), axis=1)
-    picker = np.eye(length * run)[:, (run * index[:, None] + np.arange(run)).ravel()]
-    return tf.reshape(rows, [-1, length * run]) @ tf.constant(picker, rows.dtype)
+def _read(images: tf.Tensor, reads: Sequence[np.ndarray]) -> tf.Tensor:
+    """What each output position reads, in any shape with the order [image, *output, *filter, C]."""
+    space, channels = images.shape[1:-1], images.shape[-1]
+    axes, index = len(space), np.zeros([], np.int64)
+    for axis, (length, read) in enumerate(zip(space, reads, strict=True)):
+        shape = [1] * 2 * axes
+        shape[axis], shape[axes + axis] = read.shape
+        index = index * length + read.reshape(shape)
+    index, length = index.ravel(), math.prod(space)
+    # Neighbours that are always read together are copied as one run.
+    breaks = np.flatnonzero(np.diff(index, prepend=-2) != 1)
+    run = int(np.gcd.reduce([length, len(index), *breaks, *index[breaks]]))
+    if run == length == len(index):
+        return images
+    if channels <= _FEW_CHANNELS and length * channels <= _SHORT_ROW:
+        picked = (channels * index[:, None] + np.arange(channels)).ravel()
+        picker = tf.constant(np.eye(length * channels)[:, picked], images.dtype)
+        return tf.reshape(images, [-1, length * channels]) @ picker
+    runs = tf.reshape(images, [-1, length // run, run * channels])
+    return tf.gather(runs, (index[::run] // run).astype(np.int32), axis=1)
 
 
-def _summed_products(patches: tf.Tensor, slopes: tf.Tensor) -> tf.Tensor:
-    return tf.matmul(slopes, patches, transpose_a=True)  # Faster than the other way round.
+def _on_patches(function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> _OnBlock:
+    """Calls `function(patches, slopes)`, both being [records, positions, width]."""
+
+    def on_block(window: Window, images: tf.Tensor, slopes: tf.Tensor) -> tf.Tensor:
+        return function(window.patches(images, tuple(slopes.shape[2:-1])), _by_position(slopes))
+
+    return on_block
+
+
+def _summed_products(window: Window, images: tf.Tensor, slopes: tf.Tensor) -> tf.Tensor:
+    output_size, flat = tuple(slopes.shape[2:-1]), _by_position(slopes)
+    if window.has_bands and images.shape[1] == 1 and not on_gpu():
+        parts = window.bands(images, output_size)
+    else:
+        parts = [window.patches(images, output_size)]
+    return tf.concat([tf.matmul(part, flat, transpose_a=True) for part in parts], axis=1)
+
+
+def _by_position(slopes: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(slopes, [slopes.shape[0], -1, slopes.shape[-1]])
 
 
 def _by_blocks(
-    function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
-    window: Window,
-    images: tf.Tensor,
-    slopes: tf.Tensor,
+    function: _OnBlock, window: Window, images: tf.Tensor, slopes: tf.Tensor
 ) -> tf.Tensor:
-    """`function(patches, slopes)` for all records, both being [records, positions, width]."""
+    """`function` for all records, a few at a time."""
 
     def one_block(block: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-        patches = window.patches(block[0], tuple(slopes.shape[2:-1]))
-        return function(patches, tf.reshape(block[1], [*patches.shape[:2], slopes.shape[-1]]))
+        return function(window, *block)
 
     records = images.shape[0]
     each = math.prod(slopes.shape[1:-1]) * math.prod(window.size) * images.shape[-1]

@@ -1,97 +1,126 @@
 """Finds each record's group. No message here says which record has which."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_idp.mechanism import randomness
+from tf_idp.mechanism import mapping, randomness
 from tf_idp.mechanism.sampling import Members
-from tf_idp.mechanism.sources import Source, call_on_record
+from tf_idp.mechanism.sources import Columns, Source, call_on_record
 from tf_idp.privacy.budgets import Group, Name, label_key, listed
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 
 
+class Question(NamedTuple):
+    """How messages speak of an argument that labels each record."""
+
+    argument: str
+    label: str
+    field: str
+
+
+MEMBERSHIP = Question("membership", "group name", "group")
+UNITS = Question("units", "person's id", "person")
+_CHUNK = 2**16
+
+
 def find_members(source: Source, groups: Mapping[Name, Group], membership: Any) -> Members:
-    names = list(groups)
-    if membership is None:
-        if len(names) > 1:
-            raise ValueError(
-                f"The plan has the groups {listed(names)}, so each record needs one. Pass "
-                "membership=, as a function of a record or a sequence of group names."
-            )
-        indices = np.zeros(source.size, np.int32)
-    else:
-        parts = [group_indices(labels, names) for labels in labels_of(source, membership)]
-        indices = np.concatenate([np.zeros(0, np.int32), *parts])
-    members = Members.of(indices, len(names))
-    _warn_of_wrong_sizes(groups, members)
+    members = Members.of(group_of_each(source, groups, membership), len(groups))
+    warn_of_wrong_sizes(groups, members, "records")
     return members
 
 
-def labels_of(source: Source, membership: Any) -> Iterator[NDArray[Any]]:
-    """The records' labels as the user has them, in order, in one or more arrays."""
-    if callable(membership):
-        parts: list[NDArray[Any]] = []
-        traced = _traced(source, membership)
-        in_python = randomness.draws_in_python(
-            lambda: parts.extend(_computed(source, membership, traced))
+def group_of_each(
+    source: Source, groups: Mapping[Name, Group], membership: Any
+) -> NDArray[np.integer]:
+    """Each record's group, by its place in `groups`."""
+    names = list(groups)
+    if membership is None and len(names) > 1:
+        raise ValueError(
+            f"The plan has the groups {listed(names)}, so each record needs one. Pass "
+            "membership=, as a function of a record or a sequence of group names."
         )
-        if in_python or (traced is not None and randomness.has_random_ops(traced)):
+    indices, done = np.zeros(source.size, np.min_scalar_type(len(names))), 0
+    for labels in () if membership is None else labels_of(source, membership):
+        indices[done : done + len(labels)] = group_indices(labels, names)
+        done += len(labels)
+    return indices
+
+
+def labels_of(
+    source: Source, labelling: Any, question: Question = MEMBERSHIP
+) -> Iterator[NDArray[Any]]:
+    """The records' labels as the user has them, in order, in one or more arrays."""
+    if not callable(labelling):
+        labels = _listed_labels(source, labelling, question)
+        yield from (labels[start : start + _CHUNK] for start in range(0, len(labels) or 1, _CHUNK))
+        return
+    traced = _traced(source, labelling)
+    is_random = traced is not None and randomness.has_random_ops(traced)
+    for columns in source.chunks(f"Finding each record's {question.field}"):
+        found: list[NDArray[Any]] = []
+        compute = functools.partial(_compute, found, source, columns, labelling, traced, question)
+        if is_random or randomness.draws_in_python(compute):
             raise PrivacyError(
-                "membership draws random numbers, but a record's group must depend on that record "
-                "alone. Assign the groups once, and store them with the records."
+                f"{question.argument} draws random numbers, but a record's {question.field} must "
+                "depend on that record alone. Assign it once, and store it with the record."
             )
-        yield from parts
-    else:
-        yield _listed_labels(source, membership)
+        yield found[0]
 
 
-def _listed_labels(source: Source, membership: Any) -> NDArray[Any]:
+def _listed_labels(source: Source, labelling: Any, question: Question) -> NDArray[Any]:
+    argument, label, field = question
     if not source.has_order:
         raise TypeError(
-            "A tf.data.Dataset may change its order, so a list cannot name its records' groups. "
-            "Put the group into each record and pass membership=lambda x, y, group: group, with "
-            "transform=lambda x, y, group: (x, y)."
+            f"A tf.data.Dataset may change its order, so a list cannot name each record's {field}. "
+            f"Put it into the record and pass {argument}=lambda x, y, {field}: {field}, with "
+            f"transform=lambda x, y, {field}: (x, y)."
         )
-    is_plain = isinstance(membership, list | tuple)
-    labels = np.array(membership, object) if is_plain else np.asarray(membership)
+    is_plain = isinstance(labelling, list | tuple)
+    labels = np.array(labelling, object) if is_plain else np.asarray(labelling)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
         raise TypeError(
-            f"membership is a {type(membership).__name__} of shape {labels.shape}. Pass a function "
-            "of one record, or a sequence with one group name for each record."
+            f"{argument} is a {type(labelling).__name__} of shape {labels.shape}. Pass a function "
+            f"of one record, or a sequence with one {label} for each record."
         )
     if len(labels) != source.size:
         raise ValueError(
-            f"membership has {len(labels)} entries, but the data has {source.size} records. Give "
-            "one group name for each record, in the same order."
+            f"{argument} has {len(labels)} entries, but the data has {source.size} records. Give "
+            f"one {label} for each record, in the same order."
         )
     return labels
 
 
-def _computed(
-    source: Source, membership: Callable[..., Any], traced: Any
-) -> Iterator[NDArray[Any]]:
-    """Calls `membership` on each record alone: as a graph if it can be traced, else in Python."""
-    for columns in source.chunks("Finding groups"):
-        if traced is not None:
-            yield traced(*source.tensors(columns)).numpy()
-            continue
-        labels = np.empty(len(columns[0]), object)
-        for index, row in enumerate(zip(*columns, strict=True)):
-            record = tf.nest.map_structure(_as_python, source.record(row))
-            label = np.asarray(call_on_record(membership, record), object)
-            if label.size != 1:
-                raise ValueError(
-                    f"membership returned a value of shape {label.shape}. Return one group name."
-                )
-            labels[index] = label.item()
-        yield labels
+def _compute(
+    found: list[NDArray[Any]],
+    source: Source,
+    columns: Columns,
+    function: Callable[..., Any],
+    traced: Any,
+    question: Question,
+) -> None:
+    """Calls `function` on each record alone: as a graph if it can be traced, else in Python."""
+    if traced is not None:
+        found.append(traced(source.tensors(columns)).numpy())
+        return
+    labels = np.empty(len(columns[0]), object)
+    for index, row in enumerate(zip(*columns, strict=True)):
+        record = tf.nest.map_structure(_as_python, source.record(row))
+        label = np.asarray(call_on_record(function, record), object)
+        if label.size != 1:
+            raise ValueError(
+                f"{question.argument} returned a value of shape {label.shape}. Return one "
+                f"{question.label}."
+            )
+        labels[index] = label.item()
+    found.append(labels)
 
 
 def _traced(source: Source, membership: Callable[..., Any]) -> Any:
@@ -105,11 +134,7 @@ def _traced(source: Source, membership: Callable[..., Any]) -> Any:
         one = tf.function(label, autograph=False).get_concrete_function(source.column_specs)
     except Exception:  # Any real fault is raised again by the call in Python.
         return None
-    dtype = one.structured_outputs.dtype
-    return tf.function(
-        lambda *columns: tf.map_fn(lambda row: one(row), columns, fn_output_signature=dtype),
-        autograph=False,
-    ).get_concrete_function(*source.batch_specs)
+    return mapping.over_records(one)
 
 
 def _as_python(value: Any) -> Any:
@@ -141,17 +166,23 @@ def distinct_labels(labels: NDArray[Any]) -> tuple[list[Any], NDArray[np.integer
     return list(seen), inverse
 
 
-def _warn_of_wrong_sizes(groups: Mapping[Name, Group], members: Members) -> None:
+def warn_of_wrong_sizes(groups: Mapping[Name, Group], members: Members, units: str) -> None:
     off = [
         name
         for (name, group), count in zip(groups.items(), members.counts, strict=True)
-        if count == 0 or abs(count - group.size) > max(0.2 * group.size, 5)
+        if _is_far(int(count), group)
     ]
     if off:
         warnings.warn(
-            f"The number of records is far from the declared size for {listed(off)}. The guarantee "
+            f"The number of {units} is far from the declared size for {listed(off)}. The guarantee "
             "holds as long as each record occurs once, but batches will not have the planned "
             "size. Check membership and the sizes.",
             PrivacyWarning,
             stacklevel=4,
         )
+
+
+def _is_far(count: int, group: Group) -> bool:
+    if group.count is not None:  # Its size has noise, and most such groups are rightly empty.
+        return abs(count - group.size) > max(0.2 * group.size, 25 / group.count.epsilon)
+    return count == 0 or abs(count - group.size) > max(0.2 * group.size, 5)

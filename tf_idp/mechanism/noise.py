@@ -1,25 +1,64 @@
-"""Gaussian noise on the sum of clipped gradients."""
+"""Gaussian noise on the sum of clipped gradients.
+
+TensorFlow's own Gaussian never exceeds 5.68 σ, so a larger value would betray a record. This is the
+Box–Muller transform with 62 random bits behind each radius, which reaches 9.3 σ.
+
+Secure noise is the scaled sum of four draws, made and added in float64. One draw leaves gaps among
+the floats that can betray what it was added to; Holohan and Braghin ("Secure random sampling in
+differential privacy", 2021) propose the sum against that.
+"""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
-# One draw of TensorFlow's Gaussian never exceeds 5.68 σ (about 5.3 σ under XLA), so a larger value
-# would betray a record. The scaled sum of three is as Gaussian, and reaches beyond 9 σ.
-DRAWS = 3
+from tf_idp.mechanism.hardware import on_gpu
+from tf_idp.mechanism.randomness import Stream
+
+_WORDS, _SECURE_DRAWS = 3, 4
+# The host makes random bits five times as fast as a CPU kernel, but on one thread.
+_MOST_ON_HOST = 2**23
 
 
-def add_noise(sums: Sequence[tf.Tensor], noise_std: tf.Tensor, seeds: tf.Tensor) -> list[tf.Tensor]:
-    """Adds independent N(0, noise_std²) to every number, with one seed for each of `DRAWS`.
+def noise_source(stream: Stream, numbers: int) -> NDArray[np.int32]:
+    """What `add_noise` makes so many numbers from: random words, or seeds for the device's own."""
+    if not stream.is_secure and (on_gpu() or numbers > _MOST_ON_HOST):
+        return stream.words(_WORDS, 2)
+    return stream.words(_SECURE_DRAWS if stream.is_secure else 1, _WORDS, -(-numbers // 2))
+
+
+def add_noise(
+    sums: Sequence[tf.Tensor], noise_std: tf.Tensor, source: tf.Tensor
+) -> list[tf.Tensor]:
+    """Adds independent N(0, noise_std²) to every number.
 
     All tensors take their noise from one long vector, so no two share any.
     """
     sizes = [math.prod(total.shape) for total in sums]
-    dtype = tf.float64 if any(total.dtype == tf.float64 for total in sums) else tf.float32
-    draws = [tf.random.stateless_normal([sum(sizes)], seeds[i], dtype=dtype) for i in range(DRAWS)]
-    noise = tf.add_n(draws) * tf.cast(noise_std / math.sqrt(DRAWS), dtype)
+    pairs = -(-sum(sizes) // 2)
+    if source.shape.rank == 2:
+        seeds = tf.unstack(source)
+        draws = [[tf.random.stateless_uniform([pairs], s, None, None, tf.int32) for s in seeds]]
+    else:
+        draws = [[source[draw][word] for word in range(_WORDS)] for draw in range(source.shape[0])]
+    is_wide = len(draws) > 1 or any(total.dtype == tf.float64 for total in sums)
+    dtype = tf.float64 if is_wide else tf.float32
+    scale = tf.cast(noise_std / math.sqrt(len(draws)), dtype)
+    noise = tf.add_n([_gaussians(words, scale) for words in draws])
+    parts = tf.split(noise, [*sizes, 2 * pairs - sum(sizes)])
     return [
-        total + tf.cast(tf.reshape(part, total.shape), total.dtype)
-        for total, part in zip(sums, tf.split(noise, sizes), strict=True)
+        tf.cast(tf.cast(total, dtype) + tf.reshape(part, total.shape), total.dtype)
+        for total, part in zip(sums, parts, strict=False)
     ]
+
+
+def _gaussians(words: Sequence[tf.Tensor], scale: tf.Tensor) -> tf.Tensor:
+    """Two independent N(0, scale²) from each three words."""
+    high, low = (tf.cast(tf.bitwise.bitwise_and(w, 2**31 - 1), scale.dtype) for w in words[:2])
+    uniform = (high + (low + 0.5) * 2.0**-31) * 2.0**-31
+    radius = scale * tf.sqrt(2 * tf.abs(tf.math.log(uniform)))
+    angle = tf.cast(words[2], scale.dtype) * (math.pi / 2**31)
+    return tf.concat([radius * tf.cos(angle), radius * tf.sin(angle)], axis=0)

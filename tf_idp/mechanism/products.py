@@ -17,14 +17,8 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from tf_idp.mechanism.clipping import (
-    Cleaner,
-    Explicit,
-    RecordGradients,
-    on_gpu,
-    scaled,
-    squared_rows,
-)
+from tf_idp.mechanism.clipping import Cleaner, Explicit, RecordGradients, scaled, squared_rows
+from tf_idp.mechanism.hardware import on_gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,26 +38,17 @@ class Outer:
         left, right = (tf.reshape(side, [-1, side.shape[2]]) for side in sides)
         return tf.matmul(left, right, transpose_a=True)
 
-
-@dataclasses.dataclass(frozen=True)
-class Rows:
-    """Gradients of a table, each record's as some rows. No record has two non-zero rows alike."""
-
-    ids: tf.Tensor
-    rows: tf.Tensor
-    table_size: int
-
-    def squared_norms(self) -> tf.Tensor:
-        return squared_rows(tf.reshape(self.rows, [self.rows.shape[0], -1]))
-
-    def weighted_sum(self, factors: tf.Tensor, clean: Cleaner) -> tf.Tensor:
-        rows = scaled(clean(self.rows), factors)
-        return tf.math.unsorted_segment_sum(rows, self.ids, self.table_size)
+    def pooled(self, shares: tf.Tensor) -> RecordGradients:
+        sides = self.left, scaled(self.right, shares)
+        return outer(*(tf.reshape(side, [shares.shape[0], -1, side.shape[2]]) for side in sides))
 
 
 def prefers_gram(positions: int, numbers: int) -> bool:
-    """Whether two T × T matrices are smaller than a gradient of so many numbers."""
-    return positions == 1 or 2 * positions**2 <= numbers
+    """Whether two T × T matrices are cheaper than a gradient of so many numbers.
+
+    They are smaller from 2 T² numbers on, but need a second product for the sum.
+    """
+    return positions == 1 or 4 * positions**2 < numbers
 
 
 def outer(left: tf.Tensor, right: tf.Tensor) -> RecordGradients:
@@ -71,17 +56,6 @@ def outer(left: tf.Tensor, right: tf.Tensor) -> RecordGradients:
     if prefers_gram(left.shape[1], left.shape[2] * right.shape[2]):
         return Outer(left, right)
     return Explicit(tf.matmul(left, right, transpose_a=True))
-
-
-def looked_up(ids: tf.Tensor, rows: tf.Tensor, table_size: int) -> Rows:
-    """Gradients of a lookup of `ids` [records, T], with each record's repeated ids added up."""
-    records, positions = ids.shape
-    if positions == 1:
-        return Rows(ids, rows, table_size)
-    ordered = tf.sort(ids, axis=1)
-    places = tf.searchsorted(ordered, ids) + positions * tf.range(records)[:, None]
-    merged = tf.math.unsorted_segment_sum(rows, places, records * positions)
-    return Rows(ordered, tf.reshape(merged, rows.shape), table_size)
 
 
 def gram_norms(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
@@ -97,7 +71,7 @@ def gram_norms(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
         return tf.square(tf.reduce_sum(each, axis=1))
 
     if positions == 1:
-        return reach(squared_rows(left), squared_rows(right))
+        return reach(*(squared_rows(tf.squeeze(side, 1))[:, None] for side in (left, right)))
     grams = [tf.matmul(side, side, transpose_b=True) for side in (left, right)]
     estimate = tf.reduce_sum(tf.reduce_sum(grams[0] * grams[1], axis=2), axis=1)
     slack = (left.shape[2] + right.shape[2] + 2 * positions + 8) * float(precision.eps)

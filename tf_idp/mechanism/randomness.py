@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import enum
+import math
 import random
 import secrets
+import ssl
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,6 +15,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tf_idp.privacy.errors import PrivacyError
+
+_SECURE_CHUNK = 2**15
 
 
 class Purpose(enum.IntEnum):
@@ -25,21 +29,54 @@ class Purpose(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
+class Stream:
+    """Random numbers from `bits`, or without it from OpenSSL's cryptographic generator."""
+
+    bits: np.random.BitGenerator | None = dataclasses.field(repr=False)
+
+    @property
+    def is_secure(self) -> bool:
+        return self.bits is None
+
+    def words(self, *shape: int) -> NDArray[np.int32]:
+        """32 random bits each. Seeds are int32 too, as XLA ignores an int64's upper half."""
+        count = math.prod(shape)
+        return self._longs(-(-count // 2)).view(np.int32)[:count].reshape(shape)
+
+    def uniform(self, count: int) -> NDArray[np.float64]:
+        """Multiples of 2⁻⁵³ in [0, 1)."""
+        return (self._longs(count) >> np.uint64(11)) * 2.0**-53
+
+    def _longs(self, count: int) -> NDArray[np.uint64]:
+        if self.bits is not None:
+            return self.bits.random_raw(count)
+        longs = np.empty(count, np.uint64)
+        for start in range(0, count, _SECURE_CHUNK):
+            part = longs[start : start + _SECURE_CHUNK]
+            part[:] = np.frombuffer(ssl.RAND_bytes(part.nbytes), np.uint64)
+        return longs
+
+
+@dataclasses.dataclass(frozen=True)
 class Entropy:
-    """Fresh generators, seeded by the operating system unless `seed` is given for debugging.
+    """Fresh streams, seeded by the operating system unless `seed` is given for debugging.
 
     It holds no state, so a fork, a copy or a checkpoint has nothing to replay.
     """
 
     seed: int | None = dataclasses.field(default=None, repr=False)
+    secure: bool = False
+    worker: int = 0
 
-    def generator(self, step: int, purpose: Purpose) -> np.random.Generator:
-        key = secrets.randbits(256) if self.seed is None else [self.seed, step, int(purpose)]
-        return np.random.default_rng(key)
+    def stream(self, step: int, purpose: Purpose) -> Stream:
+        if self.secure:
+            return Stream(None)
+        fixed = [self.seed or 0, step, int(purpose), self.worker]
+        return Stream(np.random.PCG64DXSM(secrets.randbits(256) if self.seed is None else fixed))
 
     def seeds(self, step: int, purpose: Purpose, count: int) -> NDArray[np.int32]:
-        """Seeds for `count` stateless ops; int32, as XLA ignores an int64's upper half."""
-        return self.generator(step, purpose).integers(-(2**31), 2**31, (count, 2), np.int32)
+        """Seeds for `count` stateless ops."""
+        return self.stream(step, purpose).words(count, 2)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
-"""Poisson sampling of record indices, and their places in a padded batch.
+"""Poisson sampling of indices.
 
 Claim: each record joins a batch independently, with its group's rate.
 
-Argument: a binomial count followed by a uniform subset of that size is Poisson sampling. Groups
-whose rates lie within a factor of two are drawn together at the highest of them, and each drawn
-record is then kept with the ratio of its own rate to that one. The cost thus follows the batch, not
-the number of records or groups, and all probabilities are float64.
+Argument: in a row of independent coin tosses, the gaps between successes are independent and
+geometric, so drawing the gaps is Poisson sampling. Groups whose rates lie within a factor of two
+are drawn together at the highest of them, and each drawn record is then kept with the ratio of its
+own rate to that one. The cost thus follows the batch, not the number of records or groups, and all
+probabilities are float64.
 """
 
 import dataclasses
@@ -14,37 +15,55 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from tf_idp.mechanism.randomness import Stream
+
 Indices = NDArray[np.int64]
+_CHUNK = 2**18
 
 
 @dataclasses.dataclass(frozen=True)
 class Members:
-    """Record indices sorted by group, and how many each group has. These are secret."""
+    """Indices sorted by their owner, a group or a person, and how many each has. All secret."""
 
-    indices: Indices = dataclasses.field(repr=False)
-    counts: Indices = dataclasses.field(repr=False)
+    indices: NDArray[np.integer] = dataclasses.field(repr=False)
+    counts: NDArray[np.integer] = dataclasses.field(repr=False)
 
     @classmethod
-    def of(cls, group_of_record: NDArray[np.integer], groups: int) -> "Members":
-        counts = np.bincount(group_of_record, minlength=groups)
-        return cls(np.argsort(group_of_record, kind="stable"), counts)
+    def of(cls, owner_of: NDArray[np.integer], owners: int) -> "Members":
+        """A counting sort by chunks: `argsort` would take four times the result's memory."""
+        chunks = range(0, len(owner_of), _CHUNK)
+        kind = np.int32 if len(owner_of) < 2**31 else np.int64
+        counts, indices = np.zeros(owners, kind), np.empty(len(owner_of), kind)
+        for start in chunks:
+            np.add.at(counts, owner_of[start : start + _CHUNK], kind(1))
+        filled = np.cumsum(counts, dtype=kind) - counts
+        for start in chunks:
+            order = np.argsort(owner_of[start : start + _CHUNK], kind="stable")
+            ordered = owner_of[start + order]
+            rank = np.arange(len(order)) - np.searchsorted(ordered, ordered)
+            indices[filled[ordered] + rank] = start + order
+            np.add.at(filled, ordered, kind(1))
+        return cls(indices, counts)
+
+    def shard(self, number: int, shards: int) -> "Members":
+        """Every `shards`-th member. Each is in exactly one shard."""
+        ends = -(-(np.cumsum(self.counts, dtype=np.int64) - number) // shards)
+        return Members(self.indices[number::shards], np.diff(ends, prepend=0))
 
 
-def draw(
-    members: Members, rates: NDArray[np.float64], rng: np.random.Generator
-) -> tuple[Indices, Indices]:
-    """One batch: the indices of its records, in rising order, and their groups."""
+def draw(members: Members, rates: NDArray[np.float64], stream: Stream) -> tuple[Indices, Indices]:
+    """One batch: the indices of its members, in rising order, and their groups."""
     starts = np.cumsum(members.counts) - members.counts
     octaves = np.frexp(rates)[1]
     records, groups = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
     for octave in np.unique(octaves[rates > 0]):
         pool = np.flatnonzero((octaves == octave) & (rates > 0))
         ends, top = np.cumsum(members.counts[pool]), rates[pool].max()
-        drawn = rng.choice(ends[-1], rng.binomial(ends[-1], top), replace=False, shuffle=False)
+        drawn = _successes(int(ends[-1]), float(top), stream)
         place = np.searchsorted(ends, drawn, side="right")
         group = pool[place]
         within = drawn - (ends[place] - members.counts[group])
-        kept = rng.random(len(drawn)) < rates[group] / top
+        kept = stream.uniform(len(drawn)) < rates[group] / top
         records.append(members.indices[starts[group] + within][kept])
         groups.append(group[kept])
     indices = np.concatenate(records)
@@ -58,28 +77,16 @@ def usual_capacity(members: Members, rates: NDArray[np.float64]) -> int:
     return max(1, min(math.ceil(mean + 3 * math.sqrt(variance)), int(members.counts.sum())))
 
 
-def capacity_for(drawn: int, usual: int) -> int:
-    """The padded size for a batch, from a short ladder, since each size is compiled once."""
-    capacity = usual
-    while capacity < drawn:
-        capacity += max(16, capacity // 4, math.ceil(4 * math.sqrt(capacity)))
-    return capacity
-
-
-def physical_shape(capacity: int, most: int) -> tuple[int, int]:
-    """The number and size of physical batches that cover `capacity` with the least padding."""
-    pieces = math.ceil(capacity / most)
-    size = math.ceil(capacity / pieces)
-    return pieces, min(most, 8 * math.ceil(size / 8))
-
-
-def seat(drawn: int, slots: int, rng: np.random.Generator) -> tuple[Indices, NDArray[np.bool_]]:
-    """Gives the drawn records random slots. Returns each slot's record, and whether it counts.
-
-    Kernels can round differently from slot to slot, which could reorder nearly equal losses. With
-    random slots, an added record may be thought of as taking a free one, and no other record moves.
-    Free slots repeat the first record, so that they hold valid input.
-    """
-    order = rng.permutation(slots)
-    present = order < drawn
-    return np.where(present, order, 0), present
+def _successes(tosses: int, rate: float, stream: Stream) -> Indices:
+    if rate == 1:
+        return np.arange(tosses)
+    found, last = [np.zeros(0)], -1.0
+    while last < tosses:
+        expected = (tosses - last) * rate
+        uniform = stream.uniform(math.ceil(expected + math.sqrt(expected)) + 1)
+        with np.errstate(over="ignore"):
+            gaps = np.minimum(np.log1p(-uniform) / math.log1p(-rate), tosses)
+        found.append(last + np.cumsum(np.floor(gaps) + 1))
+        last = found[-1][-1]
+    places = np.concatenate(found)
+    return places[places < tosses].astype(np.int64)

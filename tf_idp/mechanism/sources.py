@@ -1,18 +1,21 @@
 """Fetches raw records by index, from arrays, `tf.data` or a random-access source."""
 
 import dataclasses
+import hashlib
+import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
+from tf_idp.mechanism import pipelines
+from tf_idp.mechanism.columns import Columns, as_column, progress, rows_of
 from tf_idp.mechanism.datasets import refuse_batched_shapes, refuse_unfit_pipeline
 from tf_idp.mechanism.sampling import Indices
 
-Columns = list[NDArray[Any]]
 _CHUNK = 2048
 
 
@@ -60,17 +63,43 @@ class Source:
 
     def chunks(self, task: str, size: int = _CHUNK) -> Iterator[Columns]:
         """All records in order, a few at a time."""
-        with _progress(task, self.size) as bar:
+        with progress(task, self.size) as bar:
             for start in range(0, self.size, size):
                 indices = np.arange(start, min(start + size, self.size))
                 yield self.fetch(indices)
                 bar.update(len(indices))
 
+    def digest(self) -> bytes:
+        """Equal for two sources only if they have the same records in the same order."""
+        found = hashlib.sha256()
+        for columns in self.chunks("Comparing the workers' data"):
+            for column in self.tensors(columns):
+                found.update(tf.io.serialize_tensor(column).numpy())
+        return found.digest()
 
-def open_source(data: Any, declared_size: int | None) -> Source:
-    """`declared_size` is `None` for held-out data, which gets no protection."""
+
+def open_source(
+    data: Any,
+    declared_size: int | None,
+    spool_dir: str | os.PathLike[str] | None = None,
+    *,
+    by_person: bool = False,
+) -> Source:
+    """`declared_size` is `None` for held-out data, which gets no protection.
+
+    With `by_person` it counts people, and so says little about the number of records.
+    """
     if isinstance(data, tf.data.Dataset):
-        return _from_dataset(data, declared_size)
+        most = 100 * (declared_size or math.inf) * (1000 if by_person else 1) + 100_000
+        refuse_unfit_pipeline(data, is_private=declared_size is not None)
+        columns, spec, size = pipelines.read(data, most, spool_dir)
+        refuse_batched_shapes(tf.nest.flatten(spec), size, declared_size or 0)
+        return Source(size, spec, _fetcher(columns), has_order=False)
+    if spool_dir is not None:
+        raise ValueError(
+            "spool_dir is for a tf.data.Dataset. Other data is read where it is: pass large "
+            "arrays as np.load(path, mmap_mode='r')."
+        )
     if isinstance(data, tuple | Mapping) or _is_array(data):
         return _from_arrays(data)
     if isinstance(data, list) and 0 < len(data) <= 3 and not isinstance(data[0], tuple):
@@ -111,10 +140,6 @@ def _pandas_leaves(value: Any) -> Iterator[Any]:
             yield from _pandas_leaves(item)
 
 
-def _progress(task: str, total: int | None) -> tqdm:
-    return tqdm(desc=task, total=total, unit=" records", delay=3, leave=False)
-
-
 def _is_array(value: Any) -> bool:
     return hasattr(value, "__array__") and not np.isscalar(value)
 
@@ -141,7 +166,7 @@ def _from_arrays(data: Any) -> Source:
             f"The arrays in data have the lengths {lengths}. Give each one row a record."
         )
     spec = tf.nest.map_structure(lambda a: tf.TensorSpec(a.shape[1:], _dtype_of(a)), arrays)
-    return Source(lengths[0], spec, lambda indices: [column[indices] for column in columns])
+    return Source(lengths[0], spec, _fetcher(columns))
 
 
 def _as_arrays(value: Any, where: str) -> Any:
@@ -178,50 +203,8 @@ def _dtype_of(array: NDArray[Any]) -> tf.DType:
     return tf.string if array.dtype.kind in "OUS" else tf.as_dtype(array.dtype)
 
 
-def _from_dataset(dataset: tf.data.Dataset, declared_size: int | None) -> Source:
-    """Reads the data set once, into memory."""
-    refuse_unfit_pipeline(dataset, is_private=declared_size is not None)
-    leaves = tf.nest.flatten(dataset.element_spec)
-    fixed = all(leaf.shape.is_fully_defined() for leaf in leaves)
-    parts: list[Columns] = [[] for _ in leaves]
-    known, size = int(dataset.cardinality()), 0
-    with _progress("Reading", known if known >= 0 else None) as bar:
-        for chunk in dataset.batch(_CHUNK if fixed else 1):
-            for part, tensor in zip(parts, tf.nest.flatten(chunk), strict=True):
-                part.append(tensor.numpy())
-            size += len(parts[0][-1])
-            bar.update(len(parts[0][-1]))
-            if known < 0 and declared_size and size > 100 * declared_size + 100_000:
-                raise ValueError(
-                    f"The data set seems endless: it has over 100 times the {declared_size} "
-                    "declared records. Yield each record once, or correct the groups' sizes."
-                )
-    joined = [_joined(parts.pop(0), leaf) for leaf in leaves]
-    columns, specs = [column for column, _ in joined], [spec for _, spec in joined]
-    refuse_batched_shapes(specs, size, declared_size or 0)
-    spec = tf.nest.pack_sequence_as(dataset.element_spec, specs)
-    return Source(size, spec, lambda indices: [c[indices] for c in columns], has_order=False)
-
-
-def _joined(chunks: Columns, leaf: tf.TensorSpec) -> tuple[NDArray[Any], tf.TensorSpec]:
-    """One column, with the tightest spec that its records share."""
-    if not chunks:
-        shape = [dim or 0 for dim in leaf.shape]
-        return np.zeros([0, *shape], leaf.dtype.as_numpy_dtype), tf.TensorSpec(shape, leaf.dtype)
-    if len({chunk.shape[1:] for chunk in chunks}) == 1:
-        return np.concatenate(chunks), tf.TensorSpec(chunks[0].shape[1:], leaf.dtype)
-    return _column([chunk[0] for chunk in chunks], leaf), leaf
-
-
-def _column(values: Sequence[Any], leaf: tf.TensorSpec) -> NDArray[Any]:
-    if not leaf.shape.is_fully_defined():
-        protos = [tf.make_tensor_proto(value, leaf.dtype) for value in values]
-        return np.array([proto.SerializeToString() for proto in protos], object)
-    if any(np.shape(value) != tuple(leaf.shape) for value in values):
-        raise ValueError(
-            f"The records differ in shape from the first one's {leaf.shape}. Pad them to one shape."
-        )
-    return np.array(values, leaf.dtype.as_numpy_dtype)
+def _fetcher(columns: Sequence[Any]) -> Callable[[Indices], Columns]:
+    return lambda indices: [c(indices) if callable(c) else rows_of(c, indices) for c in columns]
 
 
 def _from_random_access(source: Any) -> Source:
@@ -232,11 +215,12 @@ def _from_random_access(source: Any) -> Source:
     leaves = tf.nest.flatten(spec)
 
     def fetch(indices: Indices) -> Columns:
-        keys = indices.tolist()
+        distinct, inverse = np.unique(indices, return_inverse=True)
+        keys = distinct.tolist()
         many = getattr(source, "__getitems__", None)
         records = many(keys) if many else [source[key] for key in keys]
         rows = [tf.nest.flatten(_plain(record)) for record in records]
-        return [_column([row[i] for row in rows], leaf) for i, leaf in enumerate(leaves)]
+        return [as_column([row[i] for row in rows], leaf)[inverse] for i, leaf in enumerate(leaves)]
 
     return Source(len(source), spec, fetch)
 

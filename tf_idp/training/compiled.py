@@ -1,5 +1,6 @@
 """Checks a compiled model, and builds its step once."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,44 +10,53 @@ import tensorflow as tf
 from tf_idp.mechanism import randomness
 from tf_idp.training import checks
 from tf_idp.training.examples import Example
+from tf_idp.training.feed import Batch, Piece
 from tf_idp.training.forward import Forward
 from tf_idp.training.gradients import paths
-from tf_idp.training.gradients.mapped import Mapped
-from tf_idp.training.logs import TrainingLogs
-from tf_idp.training.step import PrivateStep, Settings, Slots
+from tf_idp.training.logs import Tally, TrainingLogs
+from tf_idp.training.pieces import PiecewiseStep
+from tf_idp.training.replicas import Mirrored, Replicas
+from tf_idp.training.step import Settings, Step, Sums
 
 if TYPE_CHECKING:
     from tf_idp.training.optimizers import PrivateOptimizer
 
 
-def checked_path(
+def checked_paths(
     model: keras.Model,
     optimizer: "PrivateOptimizer",
     spec: Example,
     in_transform: Sequence[keras.Layer],
-) -> tuple[Forward, paths.Choice]:
-    """Builds and checks the model, and chooses how to get its per-record gradients."""
-    forward = Forward(model)
-    scale, fast = optimizer.loss_scale_factor or 1, optimizer._gradient_method == "auto"
+    replicas: Replicas,
+) -> list[tuple[Forward, paths.Choice]]:
+    """Builds and checks the model, and chooses how each device gets its per-record gradients."""
+    numbers = range(len(replicas.devices)) if isinstance(replicas, Mirrored) else [None]
+    forwards = [Forward(model, number) for number in numbers]
     try:
-        forward.build(spec)
-        mapped = Mapped(forward, spec, loss_scale=scale, fast=fast)
+        with replicas.scope():
+            forwards[0].build(spec)
+        traced = forwards[0].traced(spec)
     except Exception:
         # A finding is the likely cause, and comes with a remedy.
         checks.refuse(checks.layer_findings(model, optimizer._public_layers, in_transform))
         raise
     findings = checks.layer_findings(model, optimizer._public_layers, in_transform)
-    checks.refuse(findings + checks.traced_findings(forward, mapped.traced, spec))
-    casts = (node for node in randomness.nodes(mapped.traced) if node.op == "Cast")
+    checks.refuse(findings + checks.traced_findings(forwards[0], traced, spec))
+    casts = (node for node in randomness.nodes(traced) if node.op == "Cast")
     if any(node.attr["SrcT"].type == tf.string.as_datatype_enum for node in casts):
         raise TypeError("The model or its loss gets text where it needs numbers. Encode the text.")
     if not model.trainable_weights:
         raise ValueError("The model has no trainable weights. Unfreeze some of its layers.")
-    return forward, paths.choose(forward, mapped, spec, loss_scale=scale, fast=fast)
+    scale, fast = optimizer.loss_scale_factor or 1, optimizer._gradient_method == "auto"
+    return [(each, paths.choose(each, spec, loss_scale=scale, fast=fast)) for each in forwards]
 
 
 class CompiledStep:
-    """A checked model's step and logs, traced once for each padded size."""
+    """A checked model's step and logs, traced once for each size of physical batch.
+
+    Attributes:
+        step: The whole step for a batch of records that is one physical batch, as a `tf.function`.
+    """
 
     def __init__(
         self,
@@ -54,23 +64,32 @@ class CompiledStep:
         optimizer: "PrivateOptimizer",
         spec: Example,
         in_transform: Sequence[keras.Layer],
+        replicas: Replicas,
     ) -> None:
-        forward, choice = checked_path(model, optimizer, spec, in_transform)
+        chosen = checked_paths(model, optimizer, spec, in_transform, replicas)
+        variables = list(model.trainable_weights)
         if not optimizer.built:
-            optimizer.build(model.trainable_weights)
+            with replicas.scope():
+                optimizer.build(variables)
+        steps = [Step(each, path.per_record, optimizer._importance) for each, path in chosen]
 
-        self.choice = choice
+        def apply(gradients: Sums) -> None:
+            optimizer._apply_private(gradients, variables)
+
+        def whole(piece: Piece, settings: Settings, noise: tf.Tensor) -> tuple[Any, ...]:
+            penalty = steps[0].forward.penalty()
+            gradients, outcome, finite = steps[0].whole(piece, settings, noise)
+            apply(gradients)
+            return outcome, finite, penalty
+
+        self.choice = chosen[0][1]
         self.key = self.key_of(model, spec)
         self.logs = TrainingLogs(model)
-        self.physical_size = optimizer._physical_batch_size or choice.physical_size
         # Run eagerly, `tf.vectorized_map` would trace the model again at every step.
-        self.step = tf.function(
-            PrivateStep(forward, choice.per_record, optimizer).__call__,
-            jit_compile=bool(model.jit_compile),
-            autograph=False,
-        )
-        self._eager = model.run_eagerly
-        self._by_shape: dict[tuple[int, ...], Callable[..., Any]] = {}
+        self.step = tf.function(whole, jit_compile=bool(model.jit_compile), autograph=False)
+        self._piecewise = functools.partial(PiecewiseStep, steps, replicas, self.logs, apply)
+        self._is_eager, self._is_local = model.run_eagerly, not isinstance(replicas, Mirrored)
+        self._traces: dict[tuple[bool, int], Any] = {}
 
     @staticmethod
     def key_of(model: keras.Model, spec: Example) -> Any:
@@ -78,21 +97,30 @@ class CompiledStep:
         trainable = [id(variable) for variable in model.trainable_weights]
         return id(model), trainable, spec, model.jit_compile, model.run_eagerly
 
-    def traced_for(self, *inputs: Any) -> Callable[..., Any]:
-        """The function that takes a step on (state, slots, settings, noise seeds) like these.
+    def prepared(
+        self, batch: Batch, settings: Settings, *, by_person: bool
+    ) -> Callable[[Tally], Tally]:
+        """The function that takes the step. Tracing runs nothing, so it costs no budget."""
+        piece, is_whole = batch.pieces[0], self._is_local and len(batch.pieces) == 1
+        key = is_whole and not by_person, piece.shares.shape[0]
+        if key not in self._traces:
+            inputs = piece, settings, batch.noise
+            self._traces[key] = self._logged(*inputs) if key[0] else self._piecewise(piece)
+        traced = self._traces[key]
+        if not key[0]:
+            return traced.prepared(batch, settings)
+        return lambda tally: traced(tally._replace(logs={}), piece, settings, batch.noise)
 
-        It returns what `TrainingLogs.update` does. Tracing runs nothing, so it costs no budget.
-        """
-        shape = tuple(inputs[1].present.shape)
-        if shape not in self._by_shape:
-            step = self.step.get_concrete_function(*inputs[1:])
+    def _logged(self, *inputs: Any) -> Any:
+        step = self.step.get_concrete_function(*inputs)
 
-            def logged(state: Any, slots: Slots, settings: Settings, noise_seeds: Any) -> Any:
-                return self.logs.update(state, slots, step(slots, settings, noise_seeds))
+        def logged(tally: Tally, piece: Piece, settings: Settings, noise: tf.Tensor) -> Tally:
+            return self.logs.update(tally, piece, *step(piece, settings, noise))
 
-            traced = tf.function(logged, autograph=False).get_concrete_function
-            self._by_shape[shape] = logged if self._eager else traced(*inputs)
-        return self._by_shape[shape]
+        if self._is_eager:
+            return logged
+        traced = tf.function(logged, autograph=False)
+        return traced.get_concrete_function(self.logs.empty(), *inputs)
 
 
 def compiled_step(
@@ -100,10 +128,12 @@ def compiled_step(
     optimizer: "PrivateOptimizer",
     spec: Example,
     in_transform: Sequence[keras.Layer],
+    replicas: Replicas,
 ) -> CompiledStep:
     kept = optimizer._workshop.compiled
     if kept is None or kept.key != CompiledStep.key_of(model, spec):
-        kept = optimizer._workshop.compiled = CompiledStep(model, optimizer, spec, in_transform)
+        kept = CompiledStep(model, optimizer, spec, in_transform, replicas)
+        optimizer._workshop.compiled = kept
     else:
         checks.refuse(checks.layer_findings(model, optimizer._public_layers, in_transform))
     optimizer._workshop.input_spec = spec[0]

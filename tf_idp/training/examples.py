@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_idp.mechanism import randomness
+from tf_idp.mechanism import mapping, randomness
 from tf_idp.mechanism.sources import Source, call_on_record
 from tf_idp.privacy import arguments
 from tf_idp.privacy.errors import PrivacyError
@@ -35,7 +35,7 @@ class ExampleMaker:
     def __init__(self, source: Source, transform: Callable[..., Any] | None) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform is {transform!r}. Pass a function of one record.")
-        self._source, self._transform = source, transform
+        self._source = source
         written: list[str] = []
 
         def make(row: Sequence[tf.Tensor], seed: tf.Tensor) -> Example:
@@ -52,7 +52,7 @@ class ExampleMaker:
         )
         self.spec = tf.nest.map_structure(_fixed_spec, self._one.structured_outputs)
         self._written = written
-        self._vectorizes = transform is not None and self._can_vectorize()
+        self._many = None if transform is None else mapping.over_records(self._one)
 
     def examples(
         self,
@@ -61,16 +61,10 @@ class ExampleMaker:
         class_weight: Mapping[int, float] | None,
     ) -> Example:
         """The examples of some records, stacked."""
-        if self._transform is None:
+        if self._many is None:
             examples = _as_example(tf.nest.pack_sequence_as(self._source.spec, list(columns)))
-        elif self._vectorizes:
-            examples = self._vectorized(tuple(columns), seeds)
         else:
-            examples = tf.map_fn(
-                lambda each: self._one(*each),
-                (tuple(columns), seeds),
-                fn_output_signature=self.spec,
-            )
+            examples = self._many(tuple(columns), tf.convert_to_tensor(seeds))
         if class_weight:
             return (*examples, _class_weights(examples[1], class_weight))
         return examples
@@ -122,24 +116,6 @@ class ExampleMaker:
             )
             for label, weight in class_weight.items()
         }
-
-    def _vectorized(self, columns: Sequence[tf.Tensor], seeds: tf.Tensor) -> Example:
-        return tf.vectorized_map(
-            lambda each: self._one(*each), (columns, seeds), fallback_to_while_loop=False
-        )
-
-    def _can_vectorize(self) -> bool:
-        """Only plain arithmetic is vectorized: branches and draws must be each record's own."""
-        special = ("Random", "Multinomial", "If", "While", "Case", "PyFunc", "Distorted", "Assert")
-        if any(word in node.op for node in randomness.nodes(self._one) for word in special):
-            return False
-        try:
-            tf.function(self._vectorized, autograph=False).get_concrete_function(
-                self._source.batch_specs, tf.TensorSpec([None, 2], tf.int32)
-            )
-        except (ValueError, TypeError, NotImplementedError):
-            return False
-        return True
 
 
 def unpack(example: Example) -> tuple[Any, Any, Any]:

@@ -33,13 +33,31 @@ class Forward:
     """Traces a compiled model's loss for single records, and notes what the model did.
 
     Attributes:
+        replica: Under a strategy, the local replica whose copy of the weights is read.
         written: Paths of the variables that the model tried to change. No change takes effect.
         penalized: The `id`s of the weights whose penalty the loss asked for.
     """
 
     model: keras.Model
+    replica: int | None = None
     written: set[str] = dataclasses.field(default_factory=set)
     penalized: set[int] = dataclasses.field(default_factory=set)
+
+    def own(self, variable: Any) -> tf.Variable:
+        """The TensorFlow variable that this replica reads for a Keras one."""
+        if self.replica is None:
+            return variable.value
+        copies = self.model.distribute_strategy.experimental_local_results(variable.value)
+        return copies[self.replica % len(copies)]
+
+    def read_directly(self, tape: tf.GradientTape) -> set[int]:
+        """The positions of the trainable weights that a trace read as TensorFlow variables."""
+        watched, strategy = set(map(id, tape.watched_variables())), self.model.distribute_strategy
+        return {
+            index
+            for index, variable in enumerate(self.model.trainable_weights)
+            if watched & set(map(id, strategy.experimental_local_results(variable.value)))
+        }
 
     def build(self, spec: Example) -> None:
         """Creates the model's, losses' and metrics' variables from shapes, without any data."""
@@ -51,6 +69,18 @@ class Forward:
             self.model.compute_metrics(x, y, predictions, sample_weight=sample_weight)
 
         tf.function(trace, autograph=False).get_concrete_function(spec)
+
+    def traced(self, spec: Example) -> Any:
+        """The concrete function for one record, forward and backward, for the checks to inspect."""
+
+        def trace(example: Example, seed: tf.Tensor) -> None:
+            with tf.GradientTape() as tape:
+                loss = self(example, seed, []).loss
+            if self.model.trainable_weights:
+                tape.gradient(loss, list(map(self.own, self.model.trainable_weights)))
+
+        seed = tf.TensorSpec([2], tf.int32)
+        return tf.function(trace, autograph=False).get_concrete_function(spec, seed)
 
     def __call__(
         self, example: Example, seed: tf.Tensor, stand_ins: Sequence[tuple[Any, tf.Tensor]]
@@ -92,9 +122,12 @@ class Forward:
         self, seed: tf.Tensor, stand_ins: Sequence[tuple[Any, tf.Tensor]]
     ) -> Iterator[RecordScope]:
         totals = [(each, tf.zeros(each.shape, each.dtype)) for each in self._additive_variables()]
+        mirrored = () if self.replica is None else self.model.weights
+        replaced = {id(variable) for variable, _ in stand_ins}
+        copies = [(v, tf.identity(self.own(v))) for v in mirrored if id(v) not in replaced]
         with (
             randomness.without_global_seed(),
-            RecordScope(seed, [*stand_ins, *totals]) as scope,
+            RecordScope(seed, [*copies, *stand_ins, *totals]) as scope,
             self._penalties_left_out(),
         ):
             yield scope
@@ -119,7 +152,7 @@ class Forward:
     def penalty(self) -> tf.Tensor:
         """The weight penalties, which depend on no record."""
         weights = [each for each in self.model.trainable_weights if id(each) in self.penalized]
-        terms = [tf.reduce_sum(each.regularizer(each.value)) for each in weights]
+        terms = [tf.reduce_sum(each.regularizer(self.own(each))) for each in weights]
         return tf.add_n([tf.zeros([], tf.float64), *(tf.cast(t, tf.float64) for t in terms)])
 
     def _loss(self, x: Any, y: Any, predictions: Any, sample_weight: Any) -> tf.Tensor:

@@ -8,15 +8,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_idp.mechanism import hardware
 from tf_idp.mechanism.clipping import clipped_sum
 from tf_idp.privacy.statement import table
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.checks import synthetic
-from tf_idp.training.compiled import checked_path
+from tf_idp.training.compiled import checked_paths
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward
 from tf_idp.training.gradients.batched import Batched
 from tf_idp.training.loop import private_optimizer
+from tf_idp.training.replicas import Replicas, replicas_of
 
 _RECORDS = 3
 
@@ -67,8 +69,15 @@ def check_model(model: keras.Model, batches: PoissonBatches) -> ModelCheck:
     optimizer = private_optimizer(model)
     if not isinstance(batches, PoissonBatches):
         raise TypeError(f"batches is a {type(batches).__name__}. Pass a tf_idp.PoissonBatches.")
+    replicas = replicas_of(model)
+    return replicas.outside_scope(lambda: _checked(model, optimizer, batches, replicas))
+
+
+def _checked(
+    model: keras.Model, optimizer: Any, batches: PoissonBatches, replicas: Replicas
+) -> ModelCheck:
     spec, rng = batches._maker.spec, np.random.default_rng(0)
-    forward, choice = checked_path(model, optimizer, spec, batches._maker.layers)
+    forward, choice = checked_paths(model, optimizer, spec, batches._maker.layers, replicas)[0]
     examples = tf.nest.map_structure(lambda each: synthetic(each, _RECORDS, rng), spec)
     seeds = tf.constant(rng.integers(0, 2**31, (_RECORDS, 2)), tf.int32)
 
@@ -78,8 +87,10 @@ def check_model(model: keras.Model, batches: PoissonBatches) -> ModelCheck:
 
     @tf.function(jit_compile=bool(model.jit_compile), autograph=False)
     def private_sum(examples: Example, seeds: tf.Tensor) -> list[tf.Tensor]:
-        gradients = choice.per_record.gradients(examples, seeds)[1]
-        return clipped_sum(gradients, tf.constant(shares * norms), tf.ones(_RECORDS, tf.float64))[0]
+        with hardware.compiled_with(xla=bool(model.jit_compile)):
+            gradients = choice.per_record.assembled(choice.per_record.parts(examples, seeds)[1])
+            clip_norms, weights = tf.constant(shares * norms), tf.ones(_RECORDS, tf.float64)
+            return clipped_sum(gradients, clip_norms, weights)[0]
 
     expected, found = shares @ rows, _flat(private_sum(examples, seeds))
     error = float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-30))
@@ -93,7 +104,7 @@ def check_model(model: keras.Model, batches: PoissonBatches) -> ModelCheck:
 
 def _loop(forward: Forward, examples: Example, seeds: tf.Tensor, batched: bool) -> Any:
     """One flat gradient for each record, each by a backward pass of its own."""
-    variables = [each.value for each in forward.model.trainable_weights]
+    variables = [forward.own(each) for each in forward.model.trainable_weights]
 
     @tf.function(jit_compile=bool(forward.model.jit_compile), autograph=False)
     def gradient(examples: Example, seeds: tf.Tensor, index: tf.Tensor) -> list[tf.Tensor]:

@@ -33,11 +33,13 @@ def _layers_in(value: Any) -> Iterator[keras.Layer]:
 
 
 def is_builtin(layer: keras.Layer) -> bool:
-    """Whether the layer runs none but Keras's own code."""
+    """Whether the layer runs none but Keras's own code, or this library's."""
 
     def from_keras(value: Any) -> bool:
         return getattr(value, "__module__", "").startswith("keras.")
 
+    if type(layer).__module__ == "tf_idp.training.fixed_statistics":
+        return True
     if isinstance(layer, keras.layers.Lambda) or not from_keras(type(layer)):
         return False
     activation = getattr(layer, "activation", None)

@@ -1,20 +1,23 @@
 """Runs steps on the host: takes a batch, charges the ledger, then calls the compiled step."""
 
+import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import keras
 import tensorflow as tf
 
-from tf_idp.mechanism import noise
-from tf_idp.mechanism.randomness import Purpose
+from tf_idp.mechanism import importance as tails
 from tf_idp.privacy.budgets import display, strictest_first
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
-from tf_idp.training import lineage
-from tf_idp.training.batches import Batch, PoissonBatches
+from tf_idp.training import lineage, team
+from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.compiled import compiled_step
-from tf_idp.training.step import Settings, Slots
+from tf_idp.training.drawing import Drawer
+from tf_idp.training.feed import Batch, Feed
+from tf_idp.training.replicas import replicas_of
+from tf_idp.training.step import Settings
 
 if TYPE_CHECKING:
     from tf_idp.training.optimizers import PrivateOptimizer
@@ -51,15 +54,22 @@ class Loop:
         optimizer = private_optimizer(model)
         _refuse_other_data(batches, optimizer)
         _refuse_other_training(model)
-        self._model, self._optimizer, self._batches = model, optimizer, batches
-        self._class_weight = batches._maker.checked_class_weight(class_weight)
-        self.account = optimizer._account
-        spec = batches._maker.weighted_spec(self._class_weight)
-        self._compiled = compiled_step(model, optimizer, spec, batches._maker.layers)
-        lineage.enter(model, self.account)
-        optimizer._checked_account().admit()
+        self._model, self._optimizer, self._unit = model, optimizer, batches._unit
+        self.replicas = replicas = replicas_of(model)
+        class_weight = batches._maker.checked_class_weight(class_weight)
+        spec = batches._maker.weighted_spec(class_weight)
+        self._compiled = replicas.outside_scope(
+            lambda: compiled_step(model, optimizer, spec, batches._maker.layers, replicas)
+        )
+        team.refuse_disagreement(replicas, _facts(optimizer, batches))
+        lineage.enter(model, optimizer._account)  # The optimizer may serve another model too.
+        self.account = optimizer._checked_account()
+        if replicas.worker:
+            self.account.detach()
+        self.account.use_unit(self._unit)
+        self.admit()
         lineage.mark_trained(model, self.account)
-        if self.account.has_left_shared_ledger:
+        if self.account.has_left_shared_ledger and not replicas.worker:
             warnings.warn(
                 "This model was saved or copied from one with a shared Ledger, which will not see "
                 "its further steps. Compile it with an optimizer that has ledger= again.",
@@ -71,18 +81,30 @@ class Loop:
         self._settings = [Settings.of(plan, phase, optimizer._importance) for phase in plan.phases]
         shown = strictest_first(plan.groups)[:_SHOWN_GROUPS]
         self.epsilon_keys = {f"epsilon_{display(name)}": name for name in shown}
-        self._stream: Iterator[Batch] | None = None
-        self._stream_step = -1
-        self._drawn = self._lost = 0
+        self._drawer = Drawer(
+            batches,
+            class_weight,
+            dataclasses.replace(optimizer._entropy, worker=replicas.worker),
+            replicas,
+            most=optimizer._physical_batch_size or self._compiled.choice.physical_size,
+            numbers=sum(variable.shape.num_elements() for variable in model.trainable_weights),
+        )
+        self._feed: Feed | None = None
         self._has_warned = False
-        self._state = self._initial_state = self._compiled.logs.initial_state()
+        self._tally = self._empty = self._compiled.logs.empty()
+
+    def admit(self) -> None:
+        """Raises unless the rest of the plan may run. All workers must call it together."""
+        team.admit_together(self.replicas, self.account)
+        self.replicas.copy_from_chief([*self._model.weights, *self._optimizer.variables])
 
     def reset_logs(self) -> None:
-        self._state = self._initial_state
+        self._tally = self._empty._replace(counts=self._tally.counts)
 
     def close(self) -> None:
-        """Drops the batches that were drawn ahead."""
-        self._stream, self._stream_step = None, -1
+        """Drops the batch that was drawn ahead."""
+        if self._feed is not None:
+            self._feed.close()
 
     def step(self) -> dict[str, Any]:
         if self._model.optimizer is not self._optimizer or not tf.executing_eagerly():
@@ -91,26 +113,16 @@ class Loop:
                 "The private step was called inside a tf.function, or after its model was compiled "
                 "again. Call it from plain Python, and make a new one after each compile."
             )
-        entropy = self._optimizer._entropy
-        batch = self._next_batch()
-        step = int(batch.step)
-        shape = batch.present.shape
-        seeds = entropy.seeds(step, Purpose.DROPOUT, shape.num_elements()).reshape(*shape, 2)
-        inputs = (
-            self._state,
-            Slots(batch.examples, batch.present, batch.clip_norms, tf.constant(seeds)),
-            self._settings[int(batch.phase)],
-            tf.constant(entropy.seeds(step, Purpose.NOISE, noise.DRAWS)),
-        )
-        run = self._compiled.traced_for(*inputs)
-        self.account.charge(step, seeded=entropy.seed is not None)
-        self._state, logs, counts = run(*inputs)
-        self._count(*counts.numpy())
+        self.replicas.outside_scope(self._take_step)
+        drawn = self._tally.counts.numpy()[0]
+        if drawn >= 256 or self.account.run.steps == self.account.plan.steps:
+            self.warn_of_lost_records()
         spent = {key: self.account.epsilon(name) for key, name in self.epsilon_keys.items()}
-        return tf.nest.map_structure(_as_number, dict(logs)) | spent
+        return tf.nest.map_structure(_as_number, self._tally.logs) | spent
 
     def warn_of_lost_records(self) -> None:
-        if 2 * self._lost > self._drawn and not self._has_warned:
+        drawn, lost = self._tally.counts.numpy()
+        if 2 * lost > drawn and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 "Most records have a non-finite loss or gradient. They add nothing, so the budget "
@@ -120,22 +132,33 @@ class Loop:
                 stacklevel=2,
             )
 
-    def _next_batch(self) -> Batch:
-        step = self.account.run.steps
-        if self._stream is None or step != self._stream_step or step >= self.account.plan.steps:
-            self.account.admit()  # A checkpoint may have been loaded since the last step.
-            self._stream = self._batches._stream(
-                step, self._optimizer._entropy, self._compiled.physical_size, self._class_weight
-            )
-        self._stream_step = -1  # If this batch fails, the stream is not to be trusted.
-        batch = next(self._stream)
-        self._stream_step = step + 1
-        return batch
+    def _take_step(self) -> None:
+        batch, entropy = self._next_batch(), self._optimizer._entropy
+        settings = self._settings[batch.phase]
+        run = self._compiled.prepared(batch, settings, by_person=self._unit == "person")
+        self.account.charge(batch.step, seeded=entropy.seed is not None)
+        self._tally = run(self._tally)
 
-    def _count(self, drawn: int, lost: int) -> None:
-        self._drawn, self._lost = self._drawn + drawn, self._lost + lost
-        if self._drawn >= 256 or self.account.run.steps == self.account.plan.steps:
-            self.warn_of_lost_records()
+    def _next_batch(self) -> Batch:
+        step, stop = self.account.run.steps, self.account.plan.steps
+        # A checkpoint may have been loaded since the last step.
+        is_stale = self._feed is None or step != self._feed.step or step >= stop
+        if team.anyone(self.replicas, is_stale) or self._feed is None:
+            self.close()
+            self.admit()
+            self._feed = Feed(self._drawer, self.account.run.steps, stop)
+        return self._feed.take()
+
+
+def _facts(optimizer: "PrivateOptimizer", batches: PoissonBatches) -> dict[str, Any]:
+    """What all workers must agree on."""
+    entropy = optimizer._entropy
+    options = tails.to_config(optimizer._importance), entropy.seed, entropy.secure
+    return {
+        "their plans": lambda: optimizer.plan.to_json().encode(),
+        "importance=, seed= or secure_randomness=": lambda: repr(options).encode(),
+        "their records, or in the order, groups or units of them": batches._digest,
+    }
 
 
 def private_optimizer(model: keras.Model) -> "PrivateOptimizer":
@@ -177,9 +200,3 @@ def _refuse_other_training(model: keras.Model) -> None:
                 "Remove it, and move its loss into compute_loss. For a custom loop, use "
                 "tf_idp.make_train_step(model, batches)."
             )
-    strategies = model.distribute_strategy, tf.distribute.get_strategy()
-    if any(strategy.num_replicas_in_sync > 1 for strategy in strategies):
-        raise PrivacyError(
-            "A tf.distribute strategy with several replicas is not supported. Build and compile "
-            "the model outside strategy.scope()."
-        )

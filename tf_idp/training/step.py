@@ -1,41 +1,35 @@
-"""The private step: everything from a padded batch to the updated weights.
+"""The private step's parts, as functions of tensors, and the whole step for one physical batch.
 
-Claim: adding one record with clip norm C to a batch moves the sum that is noised by at most C.
+Claim: adding one unit with clip norm C to a batch moves the sum that is noised by at most C.
 
 Argument: a record's loss and gradient depend on that record, its own seed and the weights alone
-(`forward`). Its gradient is clipped to C (`clipping`), and INO's weights keep that bound (`ino`).
-The noise's size, the divisor and the tail length come from the phase. All that follows the noise,
-weight penalties and the optimizer's rule included, is post-processing.
+(`forward`), and a person's are the means over their own records. The unit's gradient is clipped to
+C (`clipping`), and INO's weights keep that bound (`ino`). The noise's size, the divisor and the
+tail length come from the phase. All that follows the noise, weight penalties and the optimizer's
+rule included, is post-processing.
 
-The step reads nothing from the host: seeds and the phase's numbers are its inputs.
+Seeds and the phase's numbers are inputs, so that no trace can replay them.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_idp.mechanism.clipping import clipped_sum, wide_dtype
+from tf_idp.mechanism import hardware
+from tf_idp.mechanism.clipping import Explicit, clipped_sum, wide_dtype
 from tf_idp.mechanism.importance import Importance
 from tf_idp.mechanism.ino import ino_weights
 from tf_idp.mechanism.noise import add_noise
 from tf_idp.privacy.plan import Phase, Plan
-from tf_idp.training.examples import Example
+from tf_idp.training.feed import Piece
 from tf_idp.training.forward import Forward, Outcome
 from tf_idp.training.gradients.paths import PerRecord
+from tf_idp.training.gradients.routes import Parts
 
-if TYPE_CHECKING:
-    from tf_idp.training.optimizers import PrivateOptimizer
-
-
-class Slots(NamedTuple):
-    """A padded batch, with the axes [physical batch, slot, ...], or one physical batch of it."""
-
-    examples: Example
-    present: tf.Tensor
-    clip_norms: tf.Tensor
-    seeds: tf.Tensor
+Sums = list[tf.Tensor]
 
 
 class Settings(NamedTuple):
@@ -58,102 +52,85 @@ class Settings(NamedTuple):
         return cls(*(tf.constant(value, tf.float64) for value in values))
 
 
-class Report(NamedTuple):
-    """What the training logs are made from. It is not private."""
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """The step of one replica of a model."""
 
-    outcome: Outcome
-    finite: tf.Tensor
-    penalty: tf.Tensor
+    forward: Forward
+    per_record: PerRecord
+    importance: Importance | None
 
+    def whole(
+        self, piece: Piece, settings: Settings, noise: tf.Tensor
+    ) -> tuple[Sums, Outcome, tf.Tensor]:
+        """The private gradient of a batch of records, their outcomes, and which were finite."""
+        outcome, parts = self.backward(piece)
+        weights = self.weights(outcome.loss, piece.clip_norms, settings.tail_length)
+        sums, finite = self.clipped(piece, outcome.loss, parts, weights, 1)
+        return self.gradient(sums, settings, noise), outcome, finite
 
-class PrivateStep:
-    def __init__(self, forward: Forward, per_record: PerRecord, optimizer: "PrivateOptimizer"):
-        self._forward, self._per_record, self._optimizer = forward, per_record, optimizer
-        self._variables = list(forward.model.trainable_weights)
+    def losses(self, piece: Piece) -> tf.Tensor:
+        return self.per_record.outcomes(piece.examples, piece.seeds).loss
 
-    def __call__(self, slots: Slots, settings: Settings, noise_seeds: tf.Tensor) -> Report:
-        sums, outcome, finite = self._weighted_sum(slots, settings.tail_length)
-        noisy = add_noise(sums, settings.noise_std, noise_seeds)
+    def backward(self, piece: Piece) -> tuple[Outcome, list[Parts]]:
+        return self.per_record.parts(piece.examples, piece.seeds)
+
+    def weights(
+        self, losses: tf.Tensor, clip_norms: tf.Tensor, tail_length: tf.Tensor
+    ) -> tf.Tensor:
+        """Of all units of a batch. One whose loss is not finite takes no place in the ranking."""
+        if self.importance is None:
+            return tf.ones_like(clip_norms)
+        lengths = tf.where(tf.math.is_finite(losses), clip_norms, tf.zeros_like(clip_norms))
+        return ino_weights(losses, lengths, tail_length, self.importance)
+
+    def clipped(
+        self, piece: Piece, losses: tf.Tensor, parts: list[Parts], weights: tf.Tensor, width: int
+    ) -> tuple[Sums, tf.Tensor]:
+        """Σ weight × clipped gradient over units of `width` slots, and which slots' were finite."""
+        counts = tf.reduce_all(tf.reshape(_counts(piece, losses), [-1, width]), axis=1)
+        weights = tf.where(counts, weights[::width], tf.zeros([], tf.float64))
+        with self._compiling():
+            gradients = self.per_record.assembled(parts)
+            if width > 1:
+                shares = tf.reshape(piece.shares, [-1, width])
+                gradients = [each.pooled(shares) for each in gradients]
+            sums, finite = clipped_sum(gradients, piece.clip_norms[::width], weights)
+        return sums, finite if width == 1 else tf.repeat(finite, width)
+
+    def unclipped(self, piece: Piece, losses: tf.Tensor, parts: list[Parts]) -> Sums:
+        """A physical batch's part in the mean gradient of one wider unit, for `clipped_alone`."""
+        shares = tf.where(_counts(piece, losses), piece.shares, tf.constant(math.nan, tf.float64))
+        with self._compiling():
+            gradients = self.per_record.assembled(parts)
+            return [each.weighted_sum(shares, lambda values: values) for each in gradients]
+
+    def clipped_alone(self, gradient: Sums, clip_norm: tf.Tensor, weight: tf.Tensor) -> Sums:
+        return clipped_sum([Explicit(g[None]) for g in gradient], clip_norm[None], weight[None])[0]
+
+    def zeros(self) -> Sums:
+        return [tf.zeros(v.shape, wide_dtype(tf.as_dtype(v.dtype))) for v in self._variables]
+
+    def gradient(self, sums: Sums, settings: Settings, noise: tf.Tensor) -> Sums:
+        """What the optimizer gets, from the sum over the whole batch."""
+        noisy = add_noise(sums, settings.noise_std, noise)
+        sources = [self.forward.own(variable) for variable in self._variables]
         with tf.GradientTape() as tape:
-            penalty = self._forward.penalty()
-        slopes = tape.gradient(penalty, [variable.value for variable in self._variables])
+            penalty = self.forward.penalty()
         gradients = []
-        for total, slope, variable in zip(noisy, slopes, self._variables, strict=True):
-            mean = tf.cast(total / tf.cast(settings.divisor, total.dtype), variable.dtype)
+        for total, slope, v in zip(noisy, tape.gradient(penalty, sources), sources, strict=True):
+            mean = tf.cast(total / tf.cast(settings.divisor, total.dtype), v.dtype)
             gradients.append(mean if slope is None else mean + tf.convert_to_tensor(slope))
-        self._optimizer._apply_private(gradients, self._variables)
-        return Report(outcome, finite, penalty)
+        return gradients
 
-    def _weighted_sum(
-        self, slots: Slots, tail_length: tf.Tensor
-    ) -> tuple[list[tf.Tensor], Outcome, tf.Tensor]:
-        if slots.present.shape[0] == 1:
-            piece = _piece(slots, 0)
-            outcome, gradients = self._per_record.gradients(piece.examples, piece.seeds)
-            weights = self._weights(outcome.loss, piece, tail_length)
-            sums, finite = clipped_sum(gradients, piece.clip_norms, weights)
-            return sums, outcome, finite
+    @property
+    def _variables(self) -> Sequence[Any]:
+        return self.forward.model.trainable_weights
 
-        ranked = None
-        if self._optimizer._importance is not None:
-            # One ranking must cover all physical batches, which takes a pass of its own.
-            _, losses = _scan(self._losses, [], slots)
-            flat = slots._replace(present=_flat(slots.present), clip_norms=_flat(slots.clip_norms))
-            ranked = tf.reshape(self._weights(losses, flat, tail_length), slots.present.shape)
-
-        def add(totals: list[tf.Tensor], piece: Slots, index: tf.Tensor) -> tuple[Any, Any]:
-            outcome, gradients = self._per_record.gradients(piece.examples, piece.seeds)
-            weights = self._weights(outcome.loss, piece, None) if ranked is None else ranked[index]
-            sums, finite = clipped_sum(gradients, piece.clip_norms, weights)
-            return [a + b for a, b in zip(totals, sums, strict=True)], (outcome, finite)
-
-        zeros = [tf.zeros(v.shape, wide_dtype(tf.as_dtype(v.dtype))) for v in self._variables]
-        sums, (outcome, finite) = _scan(add, zeros, slots)
-        return sums, outcome, finite
-
-    def _losses(self, carried: Any, piece: Slots, index: tf.Tensor) -> tuple[Any, tf.Tensor]:
-        return carried, self._per_record.outcomes(piece.examples, piece.seeds).loss
-
-    def _weights(self, losses: tf.Tensor, slots: Slots, tail_length: tf.Tensor) -> tf.Tensor:
-        counts = slots.present & tf.math.is_finite(losses)
-        importance = self._optimizer._importance
-        if importance is None:
-            return tf.cast(counts, tf.float64)
-        lengths = tf.where(counts, slots.clip_norms, tf.zeros_like(slots.clip_norms))
-        return ino_weights(losses, lengths, tail_length, importance)
+    def _compiling(self) -> Any:
+        return hardware.compiled_with(xla=bool(self.forward.model.jit_compile))
 
 
-def _piece(slots: Slots, index: Any) -> Slots:
-    return tf.nest.map_structure(lambda values: values[index], slots)
-
-
-def _flat(values: tf.Tensor) -> tf.Tensor:
-    """Merges the axes [physical batch, slot]."""
-    return tf.reshape(values, tf.concat([[-1], tf.shape(values)[2:]], axis=0))
-
-
-def _scan(body: Callable[..., tuple[Any, Any]], carried: Any, slots: Slots) -> tuple[Any, Any]:
-    """Runs `body` on one physical batch at a time. Returns what it carried, and its results."""
-    count = slots.present.shape[0]
-    traced = tf.function(body, autograph=False).get_concrete_function(
-        carried, _piece(slots, 0), tf.constant(0)
-    )
-    layout = traced.structured_outputs[1]
-    arrays = [
-        tf.TensorArray(leaf.dtype, size=count, element_shape=leaf.shape)
-        for leaf in tf.nest.flatten(layout)
-    ]
-
-    def advance(index: tf.Tensor, carried: Any, arrays: list[tf.TensorArray]) -> tuple[Any, ...]:
-        carried, result = traced(carried, _piece(slots, index), index)
-        leaves = tf.nest.flatten(result)
-        return index + 1, carried, [a.write(index, v) for a, v in zip(arrays, leaves, strict=True)]
-
-    _, carried, arrays = tf.while_loop(
-        lambda index, *_: index < count,
-        advance,
-        (0, carried, arrays),
-        parallel_iterations=1,
-        maximum_iterations=count,
-    )
-    return carried, tf.nest.pack_sequence_as(layout, [_flat(array.stack()) for array in arrays])
+def _counts(piece: Piece, losses: tf.Tensor) -> tf.Tensor:
+    """False for the records that make their unit absent."""
+    return tf.math.is_finite(losses) | tf.equal(piece.shares, 0)

@@ -11,11 +11,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_idp.mechanism.clipping import RecordGradients, widened
+from tf_idp.mechanism.clipping import RecordGradients
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward, Outcome
 from tf_idp.training.gradients.independence import record_tensors
-from tf_idp.training.gradients.routes import Route, Unproven
+from tf_idp.training.gradients.routes import Parts, Route, Unproven, tidied
 from tf_idp.training.gradients.tracing import Graph
 from tf_idp.training.layers import all_layers, is_builtin
 
@@ -53,28 +53,29 @@ class Batched:
     def outcomes(self, examples: Example, seeds: tf.Tensor) -> Outcome:
         return self._forward.batch(examples, seeds[0], [])[0]
 
-    def gradients(
-        self, examples: Example, seeds: tf.Tensor
-    ) -> tuple[Outcome, list[RecordGradients]]:
+    def parts(self, examples: Example, seeds: tf.Tensor) -> tuple[Outcome, list[Parts]]:
         outcome, routes, slopes = self._passes(examples, seeds)
 
         def by_record(part: tf.Tensor) -> tf.Tensor:
             return tf.reshape(part, [seeds.shape[0], -1, *part.shape[1:]])
 
         pairs = zip(routes, slopes, strict=True)
-        return outcome, [r.assemble(*map(by_record, r.parts(slope))) for r, slope in pairs]
+        return outcome, [tuple(map(by_record, route.parts(slope))) for route, slope in pairs]
+
+    def assembled(self, parts: list[Parts]) -> list[RecordGradients]:
+        return [self.routes[index].assemble(*each) for index, each in enumerate(parts)]
 
     def _passes(
         self, examples: Example, seeds: tf.Tensor
     ) -> tuple[Outcome, list[Route], Sequence[Any]]:
         records, variables = seeds.shape[0], self._forward.model.trainable_weights
-        weights = [tf.identity(variable.value) for variable in variables]
+        weights = [tf.identity(self._forward.own(variable)) for variable in variables]
         with tf.GradientTape() as tape:
             tape.watch(weights)
             stand_ins = list(zip(variables, weights, strict=True))
             outcome, outputs = self._forward.batch(examples, seeds[0], stand_ins)
             loss = tf.reduce_sum(outcome.loss) * self._loss_scale
-        if {id(each.value) for each in variables} & set(map(id, tape.watched_variables())):
+        if self._forward.read_directly(tape):
             raise Unproven("a weight is also read as a TensorFlow variable")
         inputs = tf.nest.flatten(examples[0])
         held = record_tensors(inputs, _between(inputs, outputs), records)
@@ -89,13 +90,8 @@ class Batched:
         slopes = tape.gradient(loss, [route.output for route in routes])
         if any(slope is None for slope in slopes):
             raise Unproven("a gradient is custom, or stopped")
-        dense = [tf.convert_to_tensor(slope) for slope in slopes]
-        dense = [
-            tf.reshape(s, r.output.shape) if s.shape != r.output.shape else s
-            for s, r in zip(dense, routes, strict=True)
-        ]
-        if self._loss_scale != 1:
-            dense = [widened(slope) / self._loss_scale for slope in dense]
+        pairs = zip(map(tf.convert_to_tensor, slopes), routes, strict=True)
+        dense = [tidied(slope, route.output, self._loss_scale) for slope, route in pairs]
         return outcome, routes, dense
 
 

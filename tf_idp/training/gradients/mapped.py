@@ -16,11 +16,11 @@ from typing import Any
 import tensorflow as tf
 
 from tf_idp.mechanism import randomness
-from tf_idp.mechanism.clipping import Explicit, RecordGradients, widened
+from tf_idp.mechanism.clipping import Explicit, RecordGradients
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward, Outcome
 from tf_idp.training.gradients import rules
-from tf_idp.training.gradients.routes import Parts, Route, Unproven
+from tf_idp.training.gradients.routes import Parts, Route, Unproven, tidied
 from tf_idp.training.gradients.tracing import Graph
 from tf_idp.training.layers import all_layers
 
@@ -34,7 +34,6 @@ class Mapped:
     Attributes:
         routes: The fast weights' routes, by position among the trainable weights.
         reasons: Why each of the others is differentiated record by record.
-        traced: The concrete function for one record, for the model checks to inspect.
     """
 
     def __init__(self, forward: Forward, spec: Example, *, loss_scale: float, fast: bool) -> None:
@@ -44,16 +43,17 @@ class Mapped:
         self.reasons = dict.fromkeys(range(len(self._variables)), "gradient_method='vectorized'")
         if fast:
             tf.function(self._survey, autograph=False).get_concrete_function(spec, _SEED)
-        self.traced = tf.function(self._one, autograph=False).get_concrete_function(spec, _SEED)
+        self._traced = tf.function(self._one, autograph=False).get_concrete_function(spec, _SEED)
 
     def outcomes(self, examples: Example, seeds: tf.Tensor) -> Outcome:
         return self._map(lambda one, seed: self._forward(one, seed, []), examples, seeds)
 
-    def gradients(
-        self, examples: Example, seeds: tf.Tensor
-    ) -> tuple[Outcome, list[RecordGradients]]:
-        outcome, parts = self._map(self._one, examples, seeds)
-        return outcome, [
+    def parts(self, examples: Example, seeds: tf.Tensor) -> tuple[Outcome, list[Parts]]:
+        """The outcomes, and for each weight what `assembled` needs."""
+        return self._map(self._one, examples, seeds)
+
+    def assembled(self, parts: list[Parts]) -> list[RecordGradients]:
+        return [
             self.routes[index].assemble(*each) if index in self.routes else Explicit(*each)
             for index, each in enumerate(parts)
         ]
@@ -63,10 +63,10 @@ class Mapped:
         tape, _, loss, found = self._trace(example, seed, range(len(self._variables)))
         self.reasons = {i: str(each) for i, each in found.items() if isinstance(each, Unproven)}
         routes = {i: each for i, each in found.items() if isinstance(each, Route)}
-        read_directly = {id(each) for each in tape.watched_variables()}
-        slopes = tape.gradient(loss, [loss, {i: route.output for i, route in routes.items()}])[1]
+        read_directly = self._forward.read_directly(tape)
+        slopes = tape.gradient(loss, {i: r.output for i, r in routes.items()}) if routes else {}
         for index, route in routes.items():
-            if id(self._variables[index].value) in read_directly:
+            if index in read_directly:
                 self.reasons[index] = "it is also read as a TensorFlow variable"
             elif any(each is None for each in tf.nest.flatten(slopes[index])):
                 self.reasons[index] = "its gradient is custom, or stopped"
@@ -84,7 +84,7 @@ class Mapped:
                 "and counters out of its call."
             )
         sources = [
-            routes[index].output if index in routes else variable.value
+            routes[index].output if index in routes else self._forward.own(variable)
             for index, variable in enumerate(self._variables)
         ]
         slopes = tape.gradient(loss, sources)
@@ -96,8 +96,7 @@ class Mapped:
     def _parts(self, route: Route | None, source: Any, slope: Any) -> Parts:
         def dense(of: Any, found: Any) -> tf.Tensor:
             value = tf.zeros(of.shape, of.dtype) if found is None else _dense(found, of.shape)
-            value = value if self._loss_scale == 1 else widened(value) / self._loss_scale
-            return tf.ensure_shape(value, of.shape) if value.shape != of.shape else value
+            return tidied(value, of, self._loss_scale)
 
         slope = tf.nest.map_structure(dense, source, slope)
         return route.parts(slope) if route else (slope,)
@@ -106,7 +105,7 @@ class Mapped:
         self, example: Example, seed: tf.Tensor, followed: Collection[int]
     ) -> tuple[tf.GradientTape, Outcome, tf.Tensor, dict[int, Route | Unproven]]:
         """The forward pass, in which a tensor of its own stands for each followed weight."""
-        weights = {index: tf.identity(self._variables[index].value) for index in followed}
+        weights = {i: tf.identity(self._forward.own(self._variables[i])) for i in followed}
         stand_ins = [(self._variables[index], weight) for index, weight in weights.items()]
         with tf.GradientTape() as tape, rules.watching(self._forward.model) as calls:
             tape.watch(list(weights.values()))
@@ -139,13 +138,13 @@ class Mapped:
     @functools.cached_property
     def loop_reason(self) -> str | None:
         """Why records are mapped by a loop; `None` with `tf.vectorized_map`."""
-        model, ops = self._forward.model, {node.op for node in randomness.nodes(self.traced)}
+        model, ops = self._forward.model, {node.op for node in randomness.nodes(self._traced)}
         if any(
             getattr(layer, "groups", 1) != 1 and hasattr(layer, "filters")
             for layer in all_layers(model)
         ):
             return "vectorized grouped convolutions fail when they run"
-        if _has_unchecked_segments(self.traced):
+        if _has_unchecked_segments(self._traced):
             return (
                 "a vectorized segment sum could carry an id that is out of range to another record"
             )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_idp.mechanism import convolutions, products
+from tf_idp.mechanism import convolutions, lookups
 from tf_idp.mechanism.clipping import Explicit, widened
 from tf_idp.training.gradients.routes import (
     Parts,
@@ -104,7 +104,8 @@ def _elementwise(op: tf.Operation, index: int, records: int) -> Route:
         terms = widened(slope)
         terms = terms * widened(op.inputs[1 - index]) if op.type == "Mul" else terms
         terms = tf.reshape(terms, [records, -1, *output.shape[1:]])
-        return (tf.reduce_sum(terms, [1 + axis for axis, size in enumerate(padded) if size == 1]),)
+        axes = [1 + a for a, size in enumerate(padded) if size == 1 and terms.shape[1 + a] > 1]
+        return (tf.reshape(tf.reduce_sum(terms, axes) if axes else terms, [records, -1]),)
 
     route = Route("element by element", output, parts, Explicit, shape.num_elements())
     return route.restored(reshaper(shape))
@@ -191,5 +192,5 @@ def _lookup(op: tf.Operation) -> Route:
         "lookup, by the rows that were read",
         op.outputs[0],
         lambda slope: lookup_parts(op, slope),
-        lambda ids, rows: products.looked_up(ids, widened(rows), size),
+        lambda ids, rows: lookups.looked_up(ids, widened(rows), size),
     )

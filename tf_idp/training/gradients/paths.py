@@ -28,29 +28,26 @@ class Choice:
     physical_size: int
 
 
-def choose(
-    forward: Forward, mapped: Mapped, spec: Example, *, loss_scale: float, fast: bool
-) -> Choice:
-    per_record: PerRecord = mapped
-    if not fast:
-        why = "gradient_method is 'vectorized'"
-    elif forward.model.jit_compile:
-        why = "XLA would compile a batched pass again at every step"
-    else:
+def choose(forward: Forward, spec: Example, *, loss_scale: float, fast: bool) -> Choice:
+    per_record: PerRecord | None = None
+    why = "gradient_method is 'vectorized'"
+    if fast:
         try:
-            per_record, why = Batched(forward, spec, loss_scale), ""
+            per_record = Batched(forward, spec, loss_scale)
         except Unproven as reason:
             why = str(reason)
-    if per_record is not mapped:
+    per_record = per_record or Mapped(forward, spec, loss_scale=loss_scale, fast=fast)
+    reasons = per_record.reasons if isinstance(per_record, Mapped) else {}
+    if isinstance(per_record, Batched):
         description = "one batched pass, proven to keep records apart"
-    elif mapped.loop_reason:
-        description = f"a loop over records, because {why}, and {mapped.loop_reason}"
+    elif per_record.loop_reason:
+        description = f"a loop over records, because {why}, and {per_record.loop_reason}"
     else:
         description = f"tf.vectorized_map, because {why}"
 
     weights, numbers = [], 0
     for index, variable in enumerate(forward.model.trainable_weights):
         route = per_record.routes.get(index)
-        weights.append((True, route.description) if route else (False, mapped.reasons[index]))
+        weights.append((True, route.description) if route else (False, reasons[index]))
         numbers += route.numbers if route else variable.shape.num_elements()
     return Choice(per_record, description, weights, max(1, _MOST_NUMBERS // max(1, numbers)))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -41,6 +42,12 @@ class Route:
         return dataclasses.replace(
             self, assemble=lambda *parts: Restored(assemble(*parts), restore)
         )
+
+
+def tidied(slope: tf.Tensor, of: Any, loss_scale: float) -> tf.Tensor:
+    """A dense gradient, with the static shape of its source and without the loss scale."""
+    slope = slope if slope.shape == of.shape else tf.reshape(slope, of.shape)
+    return slope if loss_scale == 1 else widened(slope) / loss_scale
 
 
 def reshaper(shape: Sequence[int]) -> Restore:

@@ -16,7 +16,7 @@ from collections.abc import Collection
 import numpy as np
 import tensorflow as tf
 
-from tf_idp.mechanism import products
+from tf_idp.mechanism import lookups
 from tf_idp.mechanism.clipping import widened
 from tf_idp.training.gradients.operations import PRODUCTS, Contraction, lookup_parts, route_through
 from tf_idp.training.gradients.routes import Parts, Restore, Route, Unproven, outer_route, reshaper
@@ -165,7 +165,7 @@ class _Adapter:
                 "LoRA factor, by the rows that were read",
                 output,
                 parts,
-                lambda ids, rows: products.looked_up(ids, rows, size),
+                lambda ids, rows: lookups.looked_up(ids, rows, size),
             )
         positions = self.user.inputs[1].shape.num_elements() // self.records
         return outer_route("LoRA factor", output, parts, positions, self.b.shape.num_elements())

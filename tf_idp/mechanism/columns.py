@@ -1,0 +1,85 @@
+"""Columns: arrays in memory or on disk, with one row for each record."""
+
+import concurrent.futures
+import contextlib
+import mmap
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from tf_idp.mechanism.sampling import Indices
+
+Columns = list[NDArray[Any]]
+_READERS, _LEAST_SHARE = 8, 32
+
+
+def progress(task: str, total: int | None) -> tqdm:
+    return tqdm(desc=task, total=total, unit=" records", delay=3, leave=False)
+
+
+def as_column(values: Sequence[Any], leaf: tf.TensorSpec) -> NDArray[Any]:
+    """Values whose shape may vary are serialized."""
+    if not leaf.shape.is_fully_defined():
+        protos = [tf.make_tensor_proto(value, leaf.dtype) for value in values]
+        return np.array([proto.SerializeToString() for proto in protos], object)
+    if any(np.shape(value) != tuple(leaf.shape) for value in values):
+        raise ValueError(
+            f"The records differ in shape from the first one's {leaf.shape}. Pad them to one shape."
+        )
+    return np.array(values, leaf.dtype.as_numpy_dtype)
+
+
+def rows_of(column: NDArray[Any], indices: Indices) -> NDArray[Any]:
+    """`column[indices]`. From a file, scattered rows are read in parallel, and no others."""
+    mapped = _map_behind(column)
+    if mapped is None or len(indices) < 2 * _LEAST_SHARE or not column.flags.c_contiguous:
+        return column[indices]
+    in_order = bool(np.all(np.diff(indices) == 1))
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            mapped.madvise(mmap.MADV_NORMAL if in_order else mmap.MADV_RANDOM)
+    if in_order:
+        return column[indices]
+    rows = np.empty((len(indices), *column.shape[1:]), column.dtype)
+    # `take` releases the GIL, so page faults overlap. Its default mode would copy once more.
+    parts = min(_READERS, len(indices) // _LEAST_SHARE)
+    shares = zip(np.array_split(indices, parts), np.array_split(rows, parts), strict=True)
+    list(_pool().map(lambda share: column.take(share[0], 0, share[1], "clip"), shares))
+    return rows
+
+
+def room_in_memory() -> float:
+    """The most bytes that this process could hold, as far as the system tells."""
+    limits = [float("inf")]
+    if sys.platform != "win32":
+        import resource
+
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        own = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+        limits += [limit for limit in own if limit != resource.RLIM_INFINITY]
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text("ascii")))
+    return min(limits)
+
+
+def _map_behind(column: Any) -> mmap.mmap | None:
+    while column is not None and not isinstance(column, mmap.mmap):
+        column = column.obj if isinstance(column, memoryview) else getattr(column, "base", None)
+    return column
+
+
+_POOLS: dict[int, concurrent.futures.ThreadPoolExecutor] = {}
+
+
+def _pool() -> concurrent.futures.ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    if os.getpid() not in _POOLS:
+        _POOLS[os.getpid()] = concurrent.futures.ThreadPoolExecutor(_READERS, "tf_idp-read")
+    return _POOLS[os.getpid()]

@@ -1,0 +1,80 @@
+"""Makes one worker's `Batch` for any step of a plan."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_idp.mechanism import sampling, seating
+from tf_idp.mechanism.noise import noise_source
+from tf_idp.mechanism.randomness import Entropy, Purpose
+from tf_idp.privacy.plan import Plan, expected_batch_size
+from tf_idp.training.batches import PoissonBatches
+from tf_idp.training.feed import Batch, Piece
+from tf_idp.training.replicas import Replicas
+
+
+class Drawer:
+    """`most` is the largest physical batch, and `numbers` how many are noised."""
+
+    def __init__(
+        self,
+        batches: PoissonBatches,
+        class_weight: Mapping[int, float] | None,
+        entropy: Entropy,
+        replicas: Replicas,
+        *,
+        most: int,
+        numbers: int,
+    ) -> None:
+        plan, devices = batches.plan, len(replicas.devices)
+        self._source, self._maker, self._people = batches._source, batches._maker, batches._people
+        self._class_weight, self._entropy, self._numbers = class_weight, entropy, numbers
+        self._members = batches._members.shard(replicas.worker, replicas.workers)
+        self._rates = [_in_order(plan, phase.sample_rates) for phase in plan.phases]
+        self._clip_norms = [_in_order(plan, phase.clip_norms) for phase in plan.phases]
+        self._phase_ends = np.cumsum([phase.steps for phase in plan.phases])
+        if self._people is None:
+            capacity = max(sampling.usual_capacity(self._members, each) for each in self._rates)
+            self._pieces, self._size = seating.physical_shape(capacity, most, devices)
+        else:
+            expected = max(expected_batch_size(plan, phase) for phase in plan.phases)
+            self._size = seating.size_for_people(expected / (devices * replicas.workers), most)
+
+    def __call__(self, step: int) -> Batch:
+        phase = int(np.searchsorted(self._phase_ends, step, side="right"))
+        stream = self._entropy.stream(step, Purpose.SAMPLING)
+        units, groups = sampling.draw(self._members, self._rates[phase], stream)
+        if self._people is None:
+            seats = seating.seat_records(len(units), self._pieces, self._size, stream)
+        else:
+            counts = self._people.records.counts[units].astype(np.int64)
+            seats = seating.seat_people(counts, self._size, stream)
+        clip_norms = self._clip_norms[phase][groups]
+        # Free slots, of owner -1, repeat the last unit, so that they hold valid input.
+        records = units[seats.owners] if len(units) else np.zeros_like(seats.owners)
+        if self._people is not None and len(units):
+            records = self._people.record_of(records, seats.offsets)
+        seeds = [
+            self._entropy.stream(step, purpose).words(*records.shape, 2)
+            for purpose in (Purpose.AUGMENTATION, Purpose.DROPOUT)
+        ]
+        slots = records, *seeds, seats.shares, np.append(clip_norms, 0.0)[seats.owners]
+        noise = noise_source(self._entropy.stream(step, Purpose.NOISE), self._numbers)
+        with tf.device("CPU"):
+            pieces = [self._piece(*each) for each in zip(*slots, strict=True)]
+            return Batch(step, phase, seats, pieces, clip_norms, tf.constant(noise))
+
+    def _piece(self, records: sampling.Indices, augmentation: Any, *rest: Any) -> Piece:
+        if self._source.size:
+            columns = self._source.tensors(self._source.fetch(records))
+        else:
+            specs = self._source.column_specs
+            columns = tuple(tf.zeros([len(records), *each.shape], each.dtype) for each in specs)
+        examples = self._maker.examples(columns, augmentation, self._class_weight)
+        return Piece(examples, *map(tf.constant, rest))
+
+
+def _in_order(plan: Plan, values: Mapping[Any, float]) -> Any:
+    return np.array([values[name] for name in plan.groups], np.float64)

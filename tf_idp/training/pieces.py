@@ -1,0 +1,193 @@
+"""The step for a batch of several physical batches, on one or more devices and workers.
+
+Claim: it is the mechanism of `step`, however the batch is divided.
+
+Argument: the losses of all workers' units are ranked together, once. Each unit is then clipped and
+summed on exactly one device. The sums are added up, and noise is added once, to their total.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tf_idp.mechanism.seating import Seating
+from tf_idp.training.feed import Batch, Piece
+from tf_idp.training.logs import Tally, TrainingLogs
+from tf_idp.training.replicas import Replicas
+from tf_idp.training.step import Settings, Step, Sums
+
+_VECTOR, _NUMBER = tf.TensorSpec([None], tf.float64), tf.TensorSpec([], tf.float64)
+
+
+class Device:
+    """One replica's parts of the step, traced for physical batches of one size."""
+
+    def __init__(self, step: Step, name: str | None, piece: Piece) -> None:
+        self.name, self._step, self._piece = name, step, _specs(piece)
+        self._adders: dict[int, Any] = {}
+        self.backward = self._traced(step.backward, self._piece)
+        self.outcome, self._parts = _specs(self.backward.structured_outputs)
+        self.zeros = self._traced(step.zeros)
+        self.sums = _specs(self.zeros.structured_outputs)
+
+    @functools.cached_property
+    def losses(self) -> Any:
+        return self._traced(self._step.losses, self._piece)
+
+    @functools.cached_property
+    def add_alone(self) -> Any:
+        def add(totals: Sums, gradient: Sums, clip_norm: Any, weight: Any) -> Sums:
+            return _plus(totals, self._step.clipped_alone(gradient, clip_norm, weight))
+
+        return self._traced(add, self.sums, self.sums, _NUMBER, _NUMBER)
+
+    def adder(self, width: int) -> Any:
+        """Adds a physical batch to some sums: clipped, or as it is if its unit is wider."""
+        width = min(width, self._piece.shares.shape[0] + 1)
+
+        def add(sums: Sums, piece: Piece, losses: Any, parts: Any, weights: Any) -> Any:
+            if width > piece.shares.shape[0]:
+                return _plus(sums, self._step.unclipped(piece, losses, parts)), piece.shares >= 0
+            new, finite = self._step.clipped(piece, losses, parts, weights, width)
+            return _plus(sums, new), finite
+
+        if width not in self._adders:
+            inputs = self.sums, self._piece, self.outcome.loss, self._parts, self._piece.shares
+            self._adders[width] = self._traced(add, *inputs)
+        return self._adders[width]
+
+    def _traced(self, function: Callable[..., Any], *specs: Any) -> Any:
+        xla = bool(self._step.forward.model.jit_compile)
+        return tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*specs)
+
+
+class PiecewiseStep:
+    """For physical batches like `piece`. `apply` hands gradients to the optimizer."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        replicas: Replicas,
+        logs: TrainingLogs,
+        apply: Callable[[Sums], None],
+        piece: Piece,
+    ) -> None:
+        step, self._replicas = steps[0], replicas
+        self._devices = [Device(*each, piece) for each in zip(steps, replicas.devices, strict=True)]
+        self._ranks = step.importance is not None
+        self._weights = tf.function(step.weights, autograph=False).get_concrete_function(
+            _VECTOR, _VECTOR, _NUMBER
+        )
+        self._penalty = tf.function(step.forward.penalty, autograph=False).get_concrete_function()
+        self._log = logs.traced(
+            _specs(piece), self._devices[0].outcome, tf.TensorSpec(piece.shares.shape, tf.bool)
+        )
+        self._lock = threading.Lock()
+
+        def finish(totals: list[Sums], settings: Settings, noise: tf.Tensor) -> None:
+            replicas.apply_once(apply, step.gradient(replicas.summed(totals), settings, noise))
+
+        self._finish = tf.function(finish, autograph=False)
+
+    def prepared(self, batch: Batch, settings: Settings) -> Callable[[Tally], Tally]:
+        """Traces what this batch needs, which runs nothing. Returns the step."""
+        shares = _dealt(batch.seating, len(self._devices))
+        # With one physical batch a device, its backward pass is kept while the ranking is made.
+        keeps = all(sum(map(len, share)) <= 1 for share in shares)
+        for device, share in zip(self._devices, shares, strict=True):
+            for job in share:
+                device.adder(int(batch.seating.widths[job[0]]))
+                _ = len(job) > 1 and device.add_alone, self._ranks and not keeps and device.losses
+        sums = [device.sums for device in self._devices]
+        finish = self._finish.get_concrete_function(sums, settings, _specs(batch.noise))
+
+        def run(tally: Tally) -> Tally:
+            kept: dict[int, Any] | None = {} if keeps else None
+            weights = self._ranked(batch, settings, shares, kept)
+            tallies, penalty = [tally], self._penalty()
+
+            def log(*report: Any) -> None:
+                with self._lock:
+                    tallies[0] = self._log(tallies[0], *report, penalty)
+
+            work = functools.partial(_total, batch, weights, kept or {}, log)
+            finish(self._replicas.each(work, self._devices, shares), settings, batch.noise)
+            return tallies[0]
+
+        return run
+
+    def _ranked(
+        self, batch: Batch, settings: Settings, shares: list[list[range]], kept: Any
+    ) -> NDArray[np.float64]:
+        """Each slot's weight."""
+        seating = batch.seating
+        if not self._ranks:
+            return np.ones(seating.owners.shape)
+        losses = np.zeros(seating.owners.shape)
+
+        def look(device: Device, share: list[range]) -> None:
+            for index in (index for job in share for index in job):
+                if kept is None:
+                    losses[index] = device.losses(batch.pieces[index]).numpy()
+                else:
+                    kept[index] = device.backward(batch.pieces[index])
+                    losses[index] = kept[index][0].loss.numpy()
+
+        self._replicas.each(look, self._devices, shares)
+        real, units = seating.shares > 0, len(batch.clip_norms)
+        means = np.bincount(seating.owners[real], seating.shares[real] * losses[real], units)
+        tables = self._replicas.gathered(np.stack([means, batch.clip_norms], axis=1))
+        weights = self._weights(*map(tf.constant, np.concatenate(tables).T), settings.tail_length)
+        own = weights.numpy()[sum(map(len, tables[: self._replicas.worker])) :][:units]
+        return np.append(own, 0.0)[seating.owners]
+
+
+def _total(
+    batch: Batch,
+    weights: NDArray[np.float64],
+    kept: dict[int, Any],
+    log: Callable[..., None],
+    device: Device,
+    share: list[range],
+) -> Sums:
+    """One device's sum."""
+
+    def added(sums: Sums, index: int) -> Sums:
+        piece, add = batch.pieces[index], device.adder(int(batch.seating.widths[index]))
+        outcome, parts = kept.pop(index, None) or device.backward(piece)
+        sums, finite = add(sums, piece, outcome.loss, parts, tf.constant(weights[index]))
+        log(piece, outcome, finite)
+        return sums
+
+    totals = device.zeros()
+    for job in share:
+        if len(job) == 1:
+            totals = added(totals, job[0])
+        else:
+            gradient = functools.reduce(added, job, device.zeros())
+            clip_norm, weight = batch.pieces[job[0]].clip_norms[0], tf.constant(weights[job[0], 0])
+            totals = device.add_alone(totals, gradient, clip_norm, weight)
+    return totals
+
+
+def _dealt(seating: Seating, devices: int) -> list[list[range]]:
+    """Each device's jobs. A job is a physical batch, or all those of one wide unit."""
+    pieces, size = seating.owners.shape
+    jobs, start = [], 0
+    while start < pieces:
+        jobs.append(range(start, start + max(1, seating.widths[start] // size)))
+        start = jobs[-1].stop
+    return [jobs[device::devices] for device in range(devices)]
+
+
+def _plus(first: Sums, second: Sums) -> Sums:
+    return [a + b for a, b in zip(first, second, strict=True)]
+
+
+def _specs(values: Any) -> Any:
+    return tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape, each.dtype), values)
