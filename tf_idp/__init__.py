@@ -7,7 +7,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tf_idp import _registration
-from tf_idp.privacy.accountant import IndividualizedRdpAccountant
 from tf_idp.privacy.budgets import Group
 from tf_idp.privacy.calibration import calibrate
 from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError, PrivacyWarning
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from tf_idp.evaluation.plots import plot_plan
     from tf_idp.evaluation.report import evaluate_groups
     from tf_idp.mechanism.importance import BetaTail, CustomTail
+    from tf_idp.privacy.accountant import IndividualizedRdpAccountant
     from tf_idp.serving.export import export
     from tf_idp.training.batches import PoissonBatches
     from tf_idp.training.gradients.rules import register_gradient_rule
@@ -62,6 +62,7 @@ __all__ = [
 ]
 
 _LAZY = {
+    "IndividualizedRdpAccountant": "privacy.accountant",
     "BetaTail": "mechanism.importance",
     "CustomTail": "mechanism.importance",
     "IndividualizedDPKerasAdagrad": "training.optimizers",

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers
@@ -18,6 +19,8 @@ from tests.helpers import (
     updates,
 )
 from tf_idp import BetaTail, IndividualizedDPKerasSGD, PoissonBatches
+from tf_idp.training.feed import Piece
+from tf_idp.training.step import Settings
 
 CLIPS = {"strict": 0.3, "relaxed": 1.5}
 
@@ -190,10 +193,19 @@ def test_each_phase_uses_its_own_numbers():
     np.testing.assert_allclose(found, [[1, 0]] * 3 + [[0, 1.5]] * 2, rtol=1e-6)
 
 
-def test_varying_batches_cause_few_traces_and_the_step_compiles_whole():
-    plan = open_plan(2000, clips=1, rates=0.05, noise=1, steps=300, epochs=1)
-    model = probe(plan, 4, layers.Dropout(0.5), mode="xla", importance=BetaTail(alpha=2, beta=2))
-    model.fit(PoissonBatches(small_data(2000), plan), verbose=0)
+@pytest.mark.parametrize("gradient_method", ["auto", "vectorized"])
+def test_varying_batches_are_traced_once_and_are_no_constants_to_xla(gradient_method):
+    """XLA compiles again whenever an input that it took for a constant changes."""
+    plan = open_plan(2000, clips=1, rates=0.05, noise=1, steps=6, epochs=1)
+    options = {"importance": BetaTail(alpha=2, beta=2), "gradient_method": gradient_method}
+    model = probe(plan, 7, layers.Dropout(0.5), mode="xla", **options)
+    model.fit(PoissonBatches(small_data(2000, 7), plan), verbose=0)
     step = model.optimizer._workshop.compiled.step
-    assert 1 <= step.experimental_get_tracing_count() <= 3
-    assert step.function_spec.jit_compile
+    assert step.experimental_get_tracing_count() == 1
+    ((_, size),) = [key for key in model.optimizer._workshop.compiled._traces if key[0]]
+    row, number = tf.zeros(size, tf.float64), tf.ones([], tf.float64)
+    examples = tf.zeros([size, 7]), tf.zeros(size, tf.int32)
+    piece = Piece(examples, tf.zeros([size, 2], tf.int32), row, row)
+    inputs = piece, Settings(number, number, number), tf.zeros([1, 3, 4], tf.int32)
+    parameters = step.experimental_get_compiler_ir(*inputs)(stage="hlo").split("->")[0]
+    assert all(each in parameters for each in (f"f32[{size},7]", f"s32[{size},2]", "s32[1,3,4]"))

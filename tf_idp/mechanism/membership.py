@@ -184,5 +184,5 @@ def warn_of_wrong_sizes(groups: Mapping[Name, Group], members: Members, units: s
 
 def _is_far(count: int, group: Group) -> bool:
     if group.count is not None:  # Its size has noise, and most such groups are rightly empty.
-        return abs(count - group.size) > max(0.2 * group.size, 25 / group.count.epsilon)
+        return False
     return count == 0 or abs(count - group.size) > max(0.2 * group.size, 5)

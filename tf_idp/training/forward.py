@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_idp.mechanism import randomness
 from tf_idp.mechanism.clipping import widened
 from tf_idp.training.examples import Example, unpack
-from tf_idp.training.gradients.routes import Unproven
+from tf_idp.training.gradients.routes import Unproven, as_dense
 from tf_idp.training.scope import RecordScope
 
 # What Keras attaches to an output for the loss to find.
@@ -93,12 +93,18 @@ class Forward:
             return self._outcome(scope, example, predictions)
 
     def batch(
-        self, examples: Example, seed: tf.Tensor, stand_ins: Sequence[tuple[Any, tf.Tensor]]
-    ) -> tuple[Outcome, list[tf.Tensor]]:
+        self,
+        examples: Example,
+        seed: tf.Tensor,
+        stand_ins: Sequence[tuple[Any, tf.Tensor]],
+        loss_scale: float | None = None,
+    ) -> tuple[Outcome, list[tf.Tensor], dict[int, tf.Tensor]]:
         """The model on a whole batch, then the loss on each record alone.
 
-        Also returns what the loss was given of the model's output. The caller must prove that
-        these tensors keep records apart.
+        Also returns what the loss was given of the model's output, which the caller must prove to
+        keep records apart, and with `loss_scale` the loss's gradients for these, by position.
+        They are taken inside the map. Under XLA the map is a function call, and a gradient through
+        it makes the batch a compile-time constant, so that every step would be compiled anew.
         """
         with self._scope(seed, stand_ins) as scope:
             predictions = self.predict(examples[0])
@@ -107,15 +113,21 @@ class Forward:
         outputs = detached(predictions)
 
         @tf.autograph.experimental.do_not_convert
-        def one(record: tuple[Example, list[dict[str, tf.Tensor]], tf.Tensor]) -> Outcome:
+        def one(record: tuple[Example, list[dict[str, tf.Tensor]], tf.Tensor]) -> Any:
             example, rows = _as_batch(record[:2])
-            own = reattached(rows, like=predictions)
-            with self._scope(seed + tf.stack([0, record[2]]), stand_ins) as scope:
-                return self._outcome(scope, example, own)
+            floats = {i: v for i, v in enumerate(tf.nest.flatten(rows)) if v.dtype.is_floating}
+            own_seed = seed + tf.stack([0, record[2]])
+            with tf.GradientTape() as tape, self._scope(own_seed, stand_ins) as scope:
+                tape.watch(floats)
+                outcome = self._outcome(scope, example, reattached(rows, like=predictions))
+                loss = outcome.loss * (loss_scale or 1)
+            slopes = tape.gradient(loss, floats) if loss_scale and floats else {}
+            found = {i: each for i, each in slopes.items() if each is not None}
+            return outcome, {i: as_dense(each, floats[i].shape)[0] for i, each in found.items()}
 
         numbers = tf.range(1, tf.nest.flatten(examples)[0].shape[0] + 1)
-        outcome = tf.vectorized_map(one, (examples, outputs, numbers), warn=False)
-        return outcome, tf.nest.flatten(outputs)
+        outcome, slopes = tf.vectorized_map(one, (examples, outputs, numbers), warn=False)
+        return outcome, tf.nest.flatten(outputs), slopes
 
     @contextlib.contextmanager
     def _scope(

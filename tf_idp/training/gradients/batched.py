@@ -15,7 +15,7 @@ from tf_idp.mechanism.clipping import RecordGradients
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward, Outcome
 from tf_idp.training.gradients.independence import record_tensors
-from tf_idp.training.gradients.routes import Parts, Route, Unproven, tidied
+from tf_idp.training.gradients.routes import Parts, Route, Unproven, has_unchecked_segments, tidied
 from tf_idp.training.gradients.tracing import Graph
 from tf_idp.training.layers import all_layers, is_builtin
 
@@ -44,11 +44,13 @@ class Batched:
             self.routes = dict(enumerate(self._passes(examples, seeds)[1]))
 
         try:
-            tf.function(survey, autograph=False).get_concrete_function(*batch)
+            traced = tf.function(survey, autograph=False).get_concrete_function(*batch)
         except Unproven:
             raise
         except Exception as error:  # One record's trace succeeded, so batching is at fault.
             raise Unproven(f"its batched trace fails ({type(error).__name__})") from error
+        if has_unchecked_segments(traced):
+            raise Unproven("its loss or a gradient has a segment sum")
 
     def outcomes(self, examples: Example, seeds: tf.Tensor) -> Outcome:
         return self._forward.batch(examples, seeds[0], [])[0]
@@ -73,21 +75,24 @@ class Batched:
         with tf.GradientTape() as tape:
             tape.watch(weights)
             stand_ins = list(zip(variables, weights, strict=True))
-            outcome, outputs = self._forward.batch(examples, seeds[0], stand_ins)
-            loss = tf.reduce_sum(outcome.loss) * self._loss_scale
+            outcome, outputs, of_outputs = self._forward.batch(
+                examples, seeds[0], stand_ins, self._loss_scale
+            )
+            # These have the losses' gradients.
+            linear = [outputs[i] * tf.stop_gradient(slope) for i, slope in of_outputs.items()]
         if self._forward.read_directly(tape):
             raise Unproven("a weight is also read as a TensorFlow variable")
         inputs = tf.nest.flatten(examples[0])
         held = record_tensors(inputs, _between(inputs, outputs), records)
         if not all(each.name in held and each.shape[0] == records for each in outputs):
             raise Unproven("an output does not have one row for each record")
-        graph, routes = Graph(loss, records, held), []
+        graph, routes = Graph(outcome.loss, records, held), []
         for variable, weight in stand_ins:
             try:
                 routes.append(graph.route(weight))
             except Unproven as reason:
                 raise Unproven(f"{variable.path} has no route: {reason}") from None
-        slopes = tape.gradient(loss, [route.output for route in routes])
+        slopes = tape.gradient(linear, [route.output for route in routes]) if linear else [None]
         if any(slope is None for slope in slopes):
             raise Unproven("a gradient is custom, or stopped")
         pairs = zip(map(tf.convert_to_tensor, slopes), routes, strict=True)

@@ -20,11 +20,17 @@ from tf_idp.mechanism.clipping import Explicit, RecordGradients
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward, Outcome
 from tf_idp.training.gradients import rules
-from tf_idp.training.gradients.routes import Parts, Route, Unproven, tidied
+from tf_idp.training.gradients.routes import (
+    Parts,
+    Route,
+    Unproven,
+    as_dense,
+    has_unchecked_segments,
+    tidied,
+)
 from tf_idp.training.gradients.tracing import Graph
 from tf_idp.training.layers import all_layers
 
-_CHECKED = "checked_segments"
 _SEED = tf.TensorSpec([2], tf.int32)
 
 
@@ -95,7 +101,7 @@ class Mapped:
 
     def _parts(self, route: Route | None, source: Any, slope: Any) -> Parts:
         def dense(of: Any, found: Any) -> tf.Tensor:
-            value = tf.zeros(of.shape, of.dtype) if found is None else _dense(found, of.shape)
+            value = tf.zeros(of.shape, of.dtype) if found is None else as_dense(found, of.shape)
             return tidied(value, of, self._loss_scale)
 
         slope = tf.nest.map_structure(dense, source, slope)
@@ -144,7 +150,7 @@ class Mapped:
             for layer in all_layers(model)
         ):
             return "vectorized grouped convolutions fail when they run"
-        if _has_unchecked_segments(self._traced):
+        if has_unchecked_segments(self._traced):
             return (
                 "a vectorized segment sum could carry an id that is out of range to another record"
             )
@@ -167,16 +173,3 @@ class Mapped:
 def _vectorized(function: Callable[..., Any], examples: Example, seeds: tf.Tensor) -> Any:
     one = tf.autograph.experimental.do_not_convert(lambda record: function(*record))
     return tf.vectorized_map(one, (examples, seeds), warn=False)
-
-
-def _dense(gradient: Any, shape: tf.TensorShape) -> tf.Tensor:
-    if not isinstance(gradient, tf.IndexedSlices):
-        return gradient
-    ids = tf.where(gradient.indices < shape[0], gradient.indices, -1)  # Negative ids are dropped.
-    return tf.math.unsorted_segment_sum(gradient.values, ids, shape[0], name=_CHECKED)
-
-
-def _has_unchecked_segments(function: Any) -> bool:
-    return any(
-        "Segment" in node.op and _CHECKED not in node.name for node in randomness.nodes(function)
-    )

@@ -7,8 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_idp.mechanism import products
+from tf_idp.mechanism import products, randomness
 from tf_idp.mechanism.clipping import RecordGradients, Restored, widened
+
+_CHECKED = "checked_segments"
 
 Parts = tuple[tf.Tensor, ...]
 Restore = Callable[[tf.Tensor], tf.Tensor]
@@ -42,6 +44,20 @@ class Route:
         return dataclasses.replace(
             self, assemble=lambda *parts: Restored(assemble(*parts), restore)
         )
+
+
+def as_dense(gradient: Any, shape: tf.TensorShape) -> tf.Tensor:
+    """Safe under `tf.vectorized_map`, where an id that is too large would reach the next record."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    ids = tf.where(gradient.indices < shape[0], gradient.indices, -1)  # Negative ids are dropped.
+    return tf.math.unsorted_segment_sum(gradient.values, ids, shape[0], name=_CHECKED)
+
+
+def has_unchecked_segments(function: Any) -> bool:
+    return any(
+        "Segment" in node.op and _CHECKED not in node.name for node in randomness.nodes(function)
+    )
 
 
 def tidied(slope: tf.Tensor, of: Any, loss_scale: float) -> tf.Tensor:
