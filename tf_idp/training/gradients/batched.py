@@ -15,7 +15,14 @@ from tf_idp.mechanism.clipping import RecordGradients
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward, Outcome
 from tf_idp.training.gradients.independence import record_tensors
-from tf_idp.training.gradients.routes import Parts, Route, Unproven, has_unchecked_segments, tidied
+from tf_idp.training.gradients.routes import (
+    Parts,
+    Route,
+    Unproven,
+    ancestors,
+    has_unchecked_segments,
+    tidied,
+)
 from tf_idp.training.gradients.tracing import Graph
 from tf_idp.training.layers import all_layers, is_builtin
 
@@ -40,8 +47,10 @@ class Batched:
         )
         self.routes: dict[int, Route] = {}
 
-        def survey(examples: Example, seeds: tf.Tensor) -> None:
-            self.routes = dict(enumerate(self._passes(examples, seeds)[1]))
+        def survey(examples: Example, seeds: tf.Tensor) -> Any:
+            outcome, routes, slopes = self._passes(examples, seeds)
+            self.routes = dict(enumerate(routes))
+            return outcome, slopes
 
         try:
             traced = tf.function(survey, autograph=False).get_concrete_function(*batch)
@@ -103,10 +112,5 @@ class Batched:
 def _between(inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]) -> list[tf.Operation]:
     """The operations on which the outputs depend, back to the inputs, in the order of making."""
     stop = {each.name for each in inputs}
-    found, pending = set(), [each for each in outputs if each.name not in stop]
-    while pending:
-        op = pending.pop().op
-        if op not in found:
-            found.add(op)
-            pending += [each for each in op.inputs if each.name not in stop]
+    found = ancestors(outputs, lambda each: each.name not in stop)
     return [op for op in outputs[0].graph.get_operations() if op in found]

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_idp.mechanism import products, randomness
+from tf_idp.mechanism import products
 from tf_idp.mechanism.clipping import RecordGradients, Restored, widened
 
 _CHECKED = "checked_segments"
@@ -55,9 +55,24 @@ def as_dense(gradient: Any, shape: tf.TensorShape) -> tf.Tensor:
 
 
 def has_unchecked_segments(function: Any) -> bool:
-    return any(
-        "Segment" in node.op and _CHECKED not in node.name for node in randomness.nodes(function)
-    )
+    """Among the ops that a concrete function's results need, and those of nested functions."""
+    library = function.graph.as_graph_def().library
+    nodes = [op.node_def for op in ancestors(function.graph.outputs) if "Segment" in op.type]
+    nodes += [node for nested in library.function for node in nested.node_def]
+    return any("Segment" in node.op and _CHECKED not in node.name for node in nodes)
+
+
+def ancestors(
+    tensors: Iterable[tf.Tensor], is_followed: Callable[[tf.Tensor], bool] = lambda _: True
+) -> set[tf.Operation]:
+    """The operations on which some tensors depend."""
+    found, pending = set[tf.Operation](), list(filter(is_followed, tensors))
+    while pending:
+        op = pending.pop().op
+        if op not in found:
+            found.add(op)
+            pending += filter(is_followed, op.inputs)
+    return found
 
 
 def tidied(slope: tf.Tensor, of: Any, loss_scale: float) -> tf.Tensor:

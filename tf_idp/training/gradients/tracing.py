@@ -19,7 +19,15 @@ import tensorflow as tf
 from tf_idp.mechanism import lookups
 from tf_idp.mechanism.clipping import widened
 from tf_idp.training.gradients.operations import PRODUCTS, Contraction, lookup_parts, route_through
-from tf_idp.training.gradients.routes import Parts, Restore, Route, Unproven, outer_route, reshaper
+from tf_idp.training.gradients.routes import (
+    Parts,
+    Restore,
+    Route,
+    Unproven,
+    ancestors,
+    outer_route,
+    reshaper,
+)
 
 _RESHAPING = ("Identity", "Cast", "Reshape", "ExpandDims", "Squeeze")
 _SHAPE_ONLY = ("Shape", "Size", "Rank")
@@ -40,13 +48,7 @@ class Graph:
         self, loss: tf.Tensor, records: int | None = None, held: Collection[str] = ()
     ) -> None:
         self._records, self._held = records, held
-        self._live = {loss.op}
-        pending = [loss.op]
-        while pending:
-            for op in (each.op for each in pending.pop().inputs):
-                if op not in self._live and op.type not in _SHAPE_ONLY:
-                    self._live.add(op)
-                    pending.append(op)
+        self._live = ancestors([loss], lambda each: each.op.type not in _SHAPE_ONLY)
 
     def uses(self, tensor: tf.Tensor) -> list[Use]:
         readers = [op for op in dict.fromkeys(tensor.consumers()) if op in self._live]

@@ -1,0 +1,1 @@
+"""Step times and peak memory, each contender in a process of its own."""
