@@ -41,10 +41,9 @@ def every_route():
     ],
 )
 def test_equals_a_loop_over_people(xla, method):
-    """One person is wider than a physical batch. Anyone with a strict record is strict."""
+    """One person is wider than a physical batch."""
     rng, model = np.random.default_rng(0), every_route()
     x, y = rng.integers(0, 5, (23, 4, 4), "int32"), rng.normal(size=(23, 3)).astype("float32")
-    is_strict = np.isin(np.arange(23), [list(PERSON).index(person) for person in (0, 2, 4)])
     expected = loop_over_records(
         model,
         lambda i: keras.losses.mean_squared_error(
@@ -54,12 +53,7 @@ def test_equals_a_loop_over_people(xla, method):
         [0.3, 50] * 3,
         tail=0.6 * 3 * 50.3,
     )
-    groups = {
-        "relaxed": tf_idp.Group(epsilon=1e300, size=3),
-        "strict": tf_idp.Group(epsilon=1e299, size=3),
-    }
-    phase = tf_idp.Phase(1, 1e-9, 1, dict.fromkeys(groups, 1), {"relaxed": 50, "strict": 0.3})
-    plan = tf_idp.Plan(groups, 1e-5, [phase])
+    plan = open_plan({0: 3, 1: 3}, clips={0: 0.3, 1: 50})
     optimizer = IndividualizedDPKerasSGD(
         plan,
         learning_rate=1.0,
@@ -69,13 +63,25 @@ def test_equals_a_loop_over_people(xla, method):
     )
     model.compile(optimizer, "mse", jit_compile=xla)
     mean_loss = np.mean((model(x) - y) ** 2)
-    batches = PoissonBatches((x, y), plan, np.where(is_strict, "strict", "relaxed"), units=PERSON)
+    batches = PoissonBatches((x, y), plan, PERSON % 2, units=PERSON)
     (found,) = updates(model, batches)
     assert np.linalg.norm(found - expected) < 3e-4 * np.linalg.norm(expected)
     assert all(
         fast == (method == "auto") for fast, _ in optimizer._workshop.compiled.choice.weights
     )
     assert model.history.history["loss"] == pytest.approx([mean_loss], rel=1e-4)
+
+
+def test_anyone_with_a_strict_record_is_strict():
+    groups = {
+        "relaxed": tf_idp.Group(epsilon=np.inf, size=1),
+        "strict": tf_idp.Group(epsilon=1, size=2),
+    }
+    phase = tf_idp.Phase(1, 0, 1, {"relaxed": 1, "strict": 0}, dict.fromkeys(groups, 9))
+    plan = tf_idp.Plan(groups, 1e-5, [phase])
+    names = ["relaxed", "strict", "strict", "relaxed", "relaxed", "relaxed"]
+    batches = PoissonBatches((np.eye(6), np.zeros(6)), plan, names, units=list("aabbcc"))
+    assert updates(probe(plan, 6), batches).tolist() == [[0, 0, 0, 0, 0.5, 0.5]]
 
 
 def test_people_are_sampled_whole_and_at_their_rate():

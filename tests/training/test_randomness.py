@@ -26,6 +26,7 @@ from tests.helpers import (
     updates,
 )
 from tf_idp import PoissonBatches
+from tf_idp.mechanism import randomness
 from tf_idp.mechanism.randomness import Stream
 
 pytestmark = pytest.mark.filterwarnings("ignore:The number of records")
@@ -71,6 +72,48 @@ def test_noise_from_the_devices_own_generator(mode, monkeypatch):
     """As on a GPU, or for a large model."""
     monkeypatch.setattr("tf_idp.mechanism.noise._MOST_ON_HOST", 0)
     assert_gaussian(open_plan(1, clips=1, noise=2, steps=2), mode=mode)
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_secure_noise_is_gaussian_and_uses_no_other_generator(mode, monkeypatch):
+    monkeypatch.setattr("tf_idp.mechanism.noise._MOST_ON_HOST", 0)
+    monkeypatch.delattr(np.random, "PCG64DXSM")
+    plan = open_plan(1, clips=1, noise=2, steps=2)
+    model = assert_gaussian(plan, mode=mode, secure_randomness=True)
+    (traced,) = model.optimizer._workshop.compiled._traces.values()
+    assert not any("Random" in node.op for node in randomness.nodes(traced))
+
+
+def test_secure_noise_sums_four_draws_in_float64(monkeypatch):
+    """Each draw is near 9, and they nearly cancel: float32 would lose the difference."""
+
+    def words(_, *shape):
+        found = np.zeros(shape, "int32")
+        if len(shape) == 3 and shape[:2] == (4, 3):
+            found[:, 2, 0] = [0, -(2**31), 2**29, 2**29 - 2**31 + 5]
+        return found
+
+    monkeypatch.setattr(Stream, "words", words)
+    plan = open_plan(1, clips=1, noise=1)
+    model = probe(plan, 1, secure_randomness=True)
+    found = updates(model, PoissonBatches((np.zeros((1, 1)), np.zeros(1)), plan)).item()
+    radius, turn = np.sqrt(2 * 63 * np.log(2)), 5 * np.pi / 2**31
+    assert found == pytest.approx(radius * turn * np.sqrt(0.5) / 2, rel=1e-4)
+
+
+def test_the_statement_says_secure_only_if_every_step_was(tmp_path):
+    plan = small_plan()
+    model = small_model(plan, secure_randomness=True)
+    model.fit(small_batches(plan), verbose=0)
+    model.save(tmp_path / "m.keras")
+    loaded = keras.models.load_model(tmp_path / "m.keras").optimizer
+    assert loaded.get_config()["secure_randomness"]
+    assert loaded._account.statement()[1]["randomness"] == "secure"
+    model.compile(tf_idp.IndividualizedDPKerasSGD(plan), "mse")
+    model.fit(small_batches(plan), verbose=0)
+    assert model.optimizer._account.statement()[1]["randomness"] == "standard"
+    with pytest.raises(ValueError, match="Drop one"):
+        small_model(plan, secure_randomness=True, seed=1)
 
 
 def assert_gaussian(plan, **options):

@@ -14,10 +14,11 @@ from tf_idp.privacy import arguments
 from tf_idp.privacy.account import Account
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.privacy.plan import Plan
-from tf_idp.training import backups
+from tf_idp.training import backups, team
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.callbacks import check_callbacks
 from tf_idp.training.loop import Loop, private_optimizer
+from tf_idp.training.replicas import replicas_of
 
 _REFUSED = {
     "y": "Put the labels into the data: PoissonBatches((x, y), plan, membership).",
@@ -54,11 +55,16 @@ def _resume_and_fit(
     model: keras.Model, account: Account, callbacks: list[Any], options: dict[str, Any]
 ) -> keras.callbacks.History:
     """A backup, and steps that were lost in a crash, move the run on. The epoch moves with it."""
-    plan, began = account.plan, account.run.steps
+    plan, began, replicas = account.plan, account.run.steps, replicas_of(model)
+    if replicas.worker:
+        account.detach()
     make_loop = functools.partial(Loop, model, options["x"], options["class_weight"])
     loop = None if model.built else make_loop()  # It builds the model, as a backup needs.
     restored_epoch = backups.restore(model, callbacks)
-    if began < plan.steps <= account.run.steps:
+    if team.anyone(replicas, began < plan.steps <= account.run.steps):
+        if account.run.steps < plan.steps:
+            account.skip_to(plan.steps)
+        replicas.copy_from_chief(model.weights)
         return _finish_restored(model)
     loop = loop or make_loop()
     passed = _epochs_before(plan, account.run.steps, options["steps_per_epoch"])
@@ -100,7 +106,8 @@ def _fit(
     ):
         callbacks.append(_Progress(list(loop.epsilon_keys), pace))
     # Keras only counts this data set's elements; the batches come from `loop`.
-    counter = tf.data.Dataset.from_tensors(0.0).repeat(pace.longest_epoch)
+    rows = tf.zeros(loop.replicas.workers * len(loop.replicas.devices))
+    counter = tf.data.Dataset.from_tensors(rows).repeat(pace.longest_epoch)
     options |= {
         "callbacks": [pace, *callbacks],
         "shuffle": False,
@@ -149,7 +156,7 @@ class _Pace(keras.callbacks.Callback):
         return self._end - self._loop.account.run.steps
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._loop.account.admit()  # A backup may have been restored.
+        self._loop.admit()  # A backup may have been restored.
         self._loop.reset_logs()
         done = self._loop.account.run.steps
         part = _epochs_before(self._loop.account.plan, done, None) + 1

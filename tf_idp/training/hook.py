@@ -55,7 +55,8 @@ def _wrap_compile(optimizer_class: type) -> None:
 
 
 def _warn_of_plain_training(model: keras.Model, plain_optimizer: Any) -> None:
-    if lineage.has_spent(model) and int(getattr(plain_optimizer, "iterations", 0)):
+    iterations = getattr(plain_optimizer, "iterations", 0)
+    if lineage.has_spent(model) and keras.ops.convert_to_numpy(iterations):
         warnings.warn(
             "Since its private training, this model was trained with another optimizer. Its "
             "statement holds only if that was on public data.",

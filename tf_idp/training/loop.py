@@ -136,7 +136,7 @@ class Loop:
         batch, entropy = self._next_batch(), self._optimizer._entropy
         settings = self._settings[batch.phase]
         run = self._compiled.prepared(batch, settings, by_person=self._unit == "person")
-        self.account.charge(batch.step, seeded=entropy.seed is not None)
+        self.account.charge(batch.step, seeded=entropy.seed is not None, secure=entropy.secure)
         self._tally = run(self._tally)
 
     def _next_batch(self) -> Batch:

@@ -54,6 +54,8 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         gradient_method: `"auto"`, or `"vectorized"` to force `tf.vectorized_map`.
         ledger: A `Ledger` shared by all runs on the same data.
         public_layers: Layers, or their names, whose `adapt()` saw only public data.
+        secure_randomness: Draws samples and noise from a cryptographic generator, and hardens the
+            noise against floating-point attacks. It runs on the host, and is slower.
         seed: For debugging only: it makes the run repeatable, and **not private**.
         **keras_arguments: Those of the Keras optimizer, such as `learning_rate`.
     """
@@ -67,6 +69,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         gradient_method: str = "auto",
         ledger: Ledger | None = None,
         public_layers: Iterable[keras.Layer | str] = (),
+        secure_randomness: bool = False,
         seed: int | None = None,
         **keras_arguments: Any,
     ) -> None:
@@ -88,7 +91,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         self._physical_batch_size = physical_batch_size
         self._gradient_method = gradient_method
         self._public_layers = _names(public_layers)
-        self._entropy = Entropy(None if seed is None else arguments.count("seed", seed, least=0))
+        self._entropy = _checked_entropy(seed, secure_randomness)
         self._workshop = _Workshop()
 
     @property
@@ -126,7 +129,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         model = self._workshop.model
         if model is not None and model.optimizer is self:
             lineage.enter(model, self._account)
-        if int(self.iterations) > self._account.charged_steps:
+        if keras.ops.convert_to_numpy(self.iterations) > self._account.charged_steps:
             raise PrivacyError(
                 "The optimizer has taken more steps than its ledger shows, so it was restored from "
                 "a format without the ledger, such as tf.train.Checkpoint. "
@@ -141,6 +144,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
             "physical_batch_size": self._physical_batch_size,
             "gradient_method": self._gradient_method,
             "public_layers": sorted(self._public_layers),
+            "secure_randomness": self._entropy.secure,
         }
 
     @classmethod
@@ -207,6 +211,14 @@ def _checked_importance(importance: Any, plan: Plan) -> tails.Importance | None:
     if tail and any(math.inf in phase.clip_norms.values() for phase in plan.phases):
         raise ValueError("INO needs finite clip norms. Pass importance=None, or change the plan.")
     return tail
+
+
+def _checked_entropy(seed: int | None, secure: bool) -> Entropy:
+    if not isinstance(secure, bool):
+        raise TypeError(f"secure_randomness is {secure!r}. Pass True or False.")
+    if seed is not None and secure:
+        raise ValueError("A run with seed= is not private, let alone secure. Drop one of the two.")
+    return Entropy(None if seed is None else arguments.count("seed", seed, least=0), secure)
 
 
 def _names(layers: Any) -> frozenset[str]:

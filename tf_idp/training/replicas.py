@@ -92,7 +92,9 @@ class Mirrored(Replicas):
 
     def summed(self, totals: Sequence[list[tf.Tensor]]) -> list[tf.Tensor]:
         own = self._spread(lambda c: totals[c.replica_id_in_sync_group % len(self.devices)])
-        return self._strategy.reduce("SUM", own, axis=None)
+        pairs = [(each, self.devices[0]) for each in own]
+        reduced = self._strategy.extended.batch_reduce_to("SUM", pairs)
+        return [self._strategy.experimental_local_results(each)[0] for each in reduced]
 
     def apply_once(self, apply: Callable[[Any], None], gradients: list[tf.Tensor]) -> None:
         """Keras adds up the replicas' gradients, so all but the chief's first give zeros.

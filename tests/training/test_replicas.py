@@ -1,0 +1,108 @@
+"""Strategies need their devices from the start, so these tests run in processes of their own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import tf_idp
+from tests.helpers import ROOT, run_python
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def mirrored():
+    return json.loads(run_python("from tests.training.replicated import *; mirrored()"))
+
+
+def assert_same_step(found):
+    assert np.linalg.norm(found["alone"]) > 0.01
+    np.testing.assert_allclose(found["together"], found["alone"], atol=3e-6)
+
+
+def assert_planned_noise(found):
+    assert found["std"] == pytest.approx([1, 1], rel=0.03)
+    assert abs(found["correlation"]) < 0.035
+
+
+@pytest.mark.parametrize("case", ["plain", "physical", "xla", "people", "custom in scope"])
+def test_two_replicas_take_the_step_of_one_device(mirrored, case):
+    assert_same_step(mirrored[case])
+    assert mirrored[case]["copies agree"]
+
+
+def test_two_replicas_add_the_planned_noise(mirrored):
+    assert_planned_noise(mirrored["noise"])
+
+
+def test_two_replicas_validate_save_and_resume(mirrored):
+    assert mirrored["spent"] == pytest.approx(1, abs=0.005)
+    assert mirrored["resumed steps"] == 4
+    assert "outside the strategy" in mirrored["refusal"]
+
+
+def start_workers(folder, task):
+    sockets = [socket.create_server(("localhost", 0)) for _ in range(2)]
+    cluster = {"worker": [f"localhost:{each.getsockname()[1]}" for each in sockets]}
+    for each in sockets:
+        each.close()
+    code = f"from tests.training.replicated import *; worker({task}, {str(folder)!r})"
+    workers = []
+    for index in range(2):
+        config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+        with (folder / f"errors-{index}").open("w") as errors:
+            env = os.environ | {"TF_CONFIG": config, "PYTHONPATH": str(ROOT)}
+            workers.append(subprocess.Popen([sys.executable, "-c", code], env=env, stderr=errors))
+    return workers
+
+
+def wait(workers, until):
+    deadline = time.monotonic() + 600
+    try:
+        while not until() and time.monotonic() < deadline:
+            time.sleep(0.1)
+    finally:
+        for each in workers:
+            each.kill()
+            each.wait()
+
+
+def results(folder, workers):
+    paths = [folder / f"result-{index}" for index in range(2)]
+    wait(workers, lambda: all(map(os.path.exists, paths)) or any(w.poll() for w in workers))
+    errors = "".join((folder / f"errors-{index}").read_text()[-4000:] for index in range(2))
+    assert all(map(os.path.exists, paths)), errors
+    return [json.loads(path.read_text()) for path in paths]
+
+
+def test_two_workers_take_the_step_of_one_device_with_the_planned_noise(tmp_path):
+    first, second = results(tmp_path, start_workers(tmp_path, "compare"))
+    for case in "plain", "people":
+        assert_same_step(first[case])
+        assert first[case]["together"] == second[case]["together"]
+    assert_planned_noise(first["noise"])
+    assert first["noise"] == second["noise"]
+    assert set(first["times drawn"]) == {1}
+    assert all("workers differ in their records" in each["refusal"] for each in (first, second))
+
+
+def test_a_killed_worker_is_restarted_and_the_one_ledger_holds(tmp_path):
+    """TensorFlow cannot take a worker back into a running job, so both start again."""
+    workers = start_workers(tmp_path, "train_and_die")
+    wait(workers, lambda: workers[1].poll() is not None)
+    assert workers[1].returncode == -9, (tmp_path / "errors-1").read_text()[-4000:]
+    first, second = results(tmp_path, start_workers(tmp_path, "train"))
+    assert first["weights"] == second["weights"]
+    assert first["spent"] == second["spent"] == tf_idp.Ledger(tmp_path / "ledger").epsilons()
+    assert 0.99 < first["spent"]["all"] <= 1
+    assert len(tf_idp.Ledger(tmp_path / "ledger").plans()) == 1
+    ran = [int(step) for step in (tmp_path / "steps-0").read_text().split()]
+    assert ran == sorted(set(ran))
+    assert ran[-1] == 40
+    assert first["iterations"] < 40
