@@ -68,7 +68,12 @@ class Forward:
             self._loss(x, y, predictions, sample_weight)
             self.model.compute_metrics(x, y, predictions, sample_weight=sample_weight)
 
-        tf.function(trace, autograph=False).get_concrete_function(spec)
+        with contextlib.ExitStack() as scopes:
+            if self.replica is not None:
+                # A strategy cannot make variables inside a trace. These make them when they end.
+                scopes.enter_context(keras.StatelessScope())
+                scopes.enter_context(keras.SymbolicScope())
+            tf.function(trace, autograph=False).get_concrete_function(spec)
 
     def traced(self, spec: Example) -> Any:
         """The concrete function for one record, forward and backward, for the checks to inspect."""
