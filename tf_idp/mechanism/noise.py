@@ -57,8 +57,9 @@ def add_noise(
 
 def _gaussians(words: Sequence[tf.Tensor], scale: tf.Tensor) -> tf.Tensor:
     """Two independent N(0, scale²) from each three words."""
-    high, low = (tf.cast(tf.bitwise.bitwise_and(w, 2**31 - 1), scale.dtype) for w in words[:2])
-    uniform = (high + (low + 0.5) * 2.0**-31) * 2.0**-31
+    # Folding off the sign leaves k + ½, for each k below 2³¹ with equal chance.
+    high, low = (tf.abs(tf.cast(each, scale.dtype) + 0.5) for each in words[:2])
+    uniform = (high - 0.5 + low * 2.0**-31) * 2.0**-31
     radius = scale * tf.sqrt(2 * tf.abs(tf.math.log(uniform)))
     angle = tf.cast(words[2], scale.dtype) * (math.pi / 2**31)
     return tf.concat([radius * tf.cos(angle), radius * tf.sin(angle)], axis=0)

@@ -101,7 +101,8 @@ class Mirrored(Replicas):
 
         The other workers' noise is thus never used, and Keras's own clipping sees the whole.
         """
-        self._strategy.run(apply, (self._from_chief(gradients),))
+        placed = tf.autograph.experimental.do_not_convert(lambda g: apply([*map(tf.identity, g)]))
+        self._strategy.run(placed, (self._from_chief(gradients),))
 
     def copy_from_chief(self, variables: Sequence[Any]) -> None:
         if self.workers > 1:
