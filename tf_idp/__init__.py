@@ -14,13 +14,19 @@ from tf_idp.privacy.plan import Phase, Plan
 from tf_idp.storage.ledger import Ledger
 
 if TYPE_CHECKING:
+    from tf_idp.evaluation.audit.attacks import attack_model
+    from tf_idp.evaluation.audit.canaries import audit_plan
     from tf_idp.evaluation.callback import GroupValidation
     from tf_idp.evaluation.plots import plot_plan
     from tf_idp.evaluation.report import evaluate_groups
     from tf_idp.mechanism.importance import BetaTail, CustomTail
     from tf_idp.privacy.accountant import IndividualizedRdpAccountant
+    from tf_idp.privacy.grouping import group_budgets
     from tf_idp.serving.export import export
+    from tf_idp.serving.reader import read_statement
+    from tf_idp.storage.budget_tables import read_budgets
     from tf_idp.training.batches import PoissonBatches
+    from tf_idp.training.conversion import replace_batch_normalization
     from tf_idp.training.gradients.rules import register_gradient_rule
     from tf_idp.training.inspection import check_model
     from tf_idp.training.loop import make_train_step
@@ -51,14 +57,20 @@ __all__ = [
     "PoissonBatches",
     "PrivacyError",
     "PrivacyWarning",
+    "attack_model",
+    "audit_plan",
     "calibrate",
     "check_model",
     "evaluate_groups",
     "export",
+    "group_budgets",
     "make_keras_optimizer_class",
     "make_train_step",
     "plot_plan",
+    "read_budgets",
+    "read_statement",
     "register_gradient_rule",
+    "replace_batch_normalization",
 ]
 
 _LAZY = {

@@ -11,6 +11,7 @@ from keras import layers, ops
 import tf_idp
 from tests.helpers import loop_over_records, open_plan, updates
 from tf_idp import IndividualizedDPKerasSGD, PoissonBatches
+from tf_idp.mechanism import lookups
 
 COUNT, CLIP = 5, 0.05
 PLAN = open_plan(COUNT, clips=CLIP)
@@ -326,6 +327,21 @@ def test_cancelling_positions_stay_within_the_clip(gap):
         data = np.array([[a, a * (1 + gap * rng.normal(size=32))]]), np.array([[g, -g]])
         (found,) = updates(model, PoissonBatches(data, plan), rewind=True, epochs=1)
         assert np.linalg.norm(found) <= 1e-3 * (1 + 1e-3)
+
+
+def test_cancelling_rows_stay_within_the_clip():
+    """Two rows of one id cancel exactly, but only after they have rounded a third away."""
+    plan = open_plan(1, clips=1)
+    table = layers.Embedding(2, 1, embeddings_initializer="zeros")
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), table])
+    optimizer = IndividualizedDPKerasSGD(plan, learning_rate=1.0, importance=None)
+    model.compile(optimizer, lambda y, prediction: ops.sum(y * prediction, axis=(1, 2)))
+    y = np.array([[[2.0**30], [60], [-(2.0**30)]]], "float32")
+    batches = PoissonBatches((np.zeros((1, 3), "int32"), y), plan)
+    rows = tf.constant(y), tf.constant(y[:, [0, 2, 1]])
+    for each in rows:
+        assert lookups.Scattered(tf.zeros([1, 3], tf.int32), each, 2).squared_norms() >= 60**2
+    assert np.linalg.norm(updates(model, batches)) <= 1
 
 
 def test_an_underflowing_input_cannot_hide_a_huge_output_gradient():

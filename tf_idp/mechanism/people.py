@@ -73,9 +73,9 @@ def _numbered(source: Source, units: Any) -> tuple[NDArray[np.int32], int]:
 
 def _refuse_unclear(ids: list[Any], dtype: np.dtype[Any]) -> None:
     """A record without an id would be split from the rest of its person's."""
-    exact = 2 ** (np.finfo(dtype if dtype.kind == "f" else np.dtype(float)).nmant + 1)
+    exact = 2 ** (np.finfo(dtype.name if dtype.kind == "f" else "float64").nmant + 1)
     for each in ids:
-        if isinstance(each, float | np.floating) and math.inf > abs(each) >= exact:
+        if isinstance(each, float | np.floating) and math.inf > abs(float(each)) >= exact:
             raise ValueError(
                 "units has floats so large that their last digits are lost. Pass the ids as "
                 "integers or text."

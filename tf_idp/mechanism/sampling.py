@@ -11,6 +11,7 @@ probabilities are float64.
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +33,7 @@ class Members:
     def of(cls, owner_of: NDArray[np.integer], owners: int) -> "Members":
         """A counting sort by chunks: `argsort` would take four times the result's memory."""
         chunks = range(0, len(owner_of), _CHUNK)
-        kind = np.int32 if len(owner_of) < 2**31 else np.int64
+        kind: Any = np.int32 if len(owner_of) < 2**31 else np.int64
         counts, indices = np.zeros(owners, kind), np.empty(len(owner_of), kind)
         for start in chunks:
             np.add.at(counts, owner_of[start : start + _CHUNK], kind(1))

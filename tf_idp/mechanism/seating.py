@@ -53,7 +53,9 @@ def size_for_people(expected: float, most: int) -> int:
 def seat_records(drawn: int, pieces: int, size: int, stream: Stream) -> Seating:
     pieces = max(pieces, math.ceil(drawn / size))
     owners = _seats(np.arange(drawn), pieces * size, stream).reshape(pieces, size)
-    return Seating(owners, np.zeros_like(owners), (owners >= 0) * 1.0, np.ones(pieces, np.int64))
+    return Seating(
+        owners, np.zeros_like(owners), np.where(owners >= 0, 1.0, 0.0), np.ones(pieces, np.int64)
+    )
 
 
 def seat_people(counts: Indices, size: int, stream: Stream) -> Seating:
