@@ -155,6 +155,18 @@ def test_interleaved_runs_in_one_process_stop_within_the_budget(path, in_file):
     assert direct(taken).get_epsilon(1e-5) <= 1
 
 
+def test_steps_within_a_reservation_count_against_a_run_that_was_admitted_since(path):
+    ledger = Ledger(path)
+    first = take(Account(make_plan(300), ledger), 2)
+    order = ledger._allowances()["strict"].order
+    most = next(n for n in range(300, 400) if direct(n + 1, [order]).get_epsilon(1e-5) > 1)
+    second = take(Account(make_plan(most - 2), ledger), 0)
+    first.charge(2, seeded=False)
+    with pytest.raises(BudgetExhaustedError):
+        for step in range(most - 2):
+            second.charge(step, seeded=False)
+
+
 def test_a_failed_write_reserves_nothing(path, monkeypatch):
     def fail(*_):
         raise OSError("No space left on device")
@@ -306,11 +318,20 @@ def test_the_work_of_a_step_does_not_depend_on_the_number_of_groups():
     assert calls(40) == calls(2)
 
 
+def test_the_logged_epsilon_is_never_below_the_exact_one_and_ends_at_it():
+    account = take(Account(PLAN), 0)
+    for step in range(100):
+        account.charge(step, seeded=False)
+        logged, exact = account.epsilon("strict"), PLAN.epsilons(step + 1)["strict"]
+        assert exact <= logged <= 1.003 * exact
+    assert logged == exact
+
+
 def test_the_stored_version_1_file_opens_and_goes_on(tmp_path):
     ledger = Ledger(shutil.copy(ROOT / "tests/data/ledger_file_v1.json", tmp_path))
     kinds = [each["kind"] for each in ledger._statement()[1]["entries"]]
     assert (ledger.unit, kinds) == ("person", ["release", "search", "run", "run"])
-    assert ledger.epsilons() == pytest.approx({"strict": 1.5848947, "relaxed": 3.7697887})
+    assert ledger.epsilons() == pytest.approx({"strict": 1.5857135, "relaxed": 3.7716477})
     resumed = Account(ledger.plans()[-1], ledger)
     with pytest.warns(PrivacyWarning, match="first 11 of 100"):
         take(resumed, 89)

@@ -1,5 +1,6 @@
 """Crashes, unfit checkpoints, and the ways by which weights could lose their ledger."""
 
+import os
 import shutil
 
 import keras
@@ -137,6 +138,8 @@ def test_a_failed_save_leaves_the_earlier_checkpoint(trained, name, tmp_path, mo
         raise OSError("No space left on device")
 
     save = trained.save if name == "m.keras" else trained.save_weights
+    (abandoned := tmp_path / f".draft-{'0' * 16}{name[1:]}").touch()
+    os.utime(abandoned, (0, 0))
     save(tmp_path / name)
     before = (tmp_path / name).read_bytes()
     monkeypatch.setattr("tf_idp.storage.checkpoints.encoded", fail)

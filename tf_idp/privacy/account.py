@@ -55,7 +55,8 @@ class Account:
         return bool(self._ledger._runs or self._ledger._events)
 
     def epsilon(self, name: Name) -> float:
-        return self._ledger._epsilon(name)
+        """For the logs of each step. Before the last it may be a trace above `epsilons`."""
+        return self._ledger._epsilon(name, quick=self.run.steps < self.plan.steps)
 
     def epsilons(self) -> dict[Name, float]:
         return dict.fromkeys(self.plan.groups, 0.0) | self._ledger.epsilons()

@@ -3,10 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
-
-import numpy as np
 
 from tf_idp.privacy import arguments, encoding
 from tf_idp.privacy.budgets import Group, Name, checked_groups
@@ -50,31 +48,31 @@ class Release:
             "unit": self.unit,
             "purpose": self.purpose,
             "groups": encoding.groups_to_data(self.groups),
-            "multipliers": [encoding.from_float(self.multipliers[name]) for name in self.groups],
+            "multipliers": _to_list(self.groups, self.multipliers),
         }
 
     @classmethod
     def from_data(cls, data: Any) -> "Release":
         groups = checked_groups(encoding.groups_from_data(data["groups"]))
-        multipliers = {
-            name: arguments.number(
-                "multiplier", encoding.to_float(v), "0 or more", lambda v: v >= 0
-            )
-            for name, v in zip(groups, data["multipliers"], strict=True)
-        }
+        multipliers = _from_list(groups, data["multipliers"])
         unit = checked_unit(data["unit"])
         return cls(str(data["purpose"]), groups, multipliers, unit, str(data["id"]))
 
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """The best of a Poisson number of trials that each follow `plan`. The number is not kept."""
+    """The best of a Poisson number of trials, never 0, that each follow `plan`.
+
+    Attributes:
+        score_multipliers: Where trials are scored on the data, that Gaussian's for each group.
+    """
 
     plan: Plan
     mean_trials: float
     unit: str
     id: str = dataclasses.field(default_factory=new_id)
     secure: bool = False
+    score_multipliers: Mapping[Name, float] = dataclasses.field(default_factory=dict)
     kind: ClassVar[str] = "search"
 
     @property
@@ -84,7 +82,8 @@ class Search:
     def divergence(self, name: Name, order: float) -> float:
         if name not in self.groups:
             return 0.0
-        trial = tuple(steps_met_by(self.plan, name, self.plan.steps))
+        score = GaussianSteps(1.0, self.score_multipliers.get(name, math.inf), 1)
+        trial = (*steps_met_by(self.plan, name, self.plan.steps), score)
         return search_divergence(trial, self.mean_trials, order)
 
     def summary(self) -> str:
@@ -100,6 +99,7 @@ class Search:
             "unit": self.unit,
             "secure": self.secure,
             "distribution": "poisson",
+            "score_multipliers": _to_list(self.groups, self.score_multipliers),
             "mean_trials": self.mean_trials,
             "plan": plan_to_data(self.plan),
         }
@@ -110,7 +110,9 @@ class Search:
             raise ValueError(f"A search has the unknown distribution {data['distribution']!r}.")
         plan, mean = plan_from_data(data["plan"]), checked_mean_trials(data["mean_trials"])
         unit, secure = checked_unit(data["unit"]), bool(data.get("secure"))
-        return cls(plan, mean, unit, str(data["id"]), secure)
+        scores = data.get("score_multipliers")
+        multipliers = _from_list(plan.groups, scores) if scores else {}
+        return cls(plan, mean, unit, str(data["id"]), secure, multipliers)
 
 
 Event = Release | Search
@@ -122,6 +124,17 @@ def event_from_data(data: Any) -> Event:
     if data["kind"] not in kinds:
         raise ValueError(f"It holds an event of the unknown kind {data['kind']!r}.")
     return kinds[data["kind"]].from_data(data)
+
+
+def _to_list(groups: Iterable[Name], multipliers: Mapping[Name, float]) -> list[float | str]:
+    return [encoding.from_float(multipliers[name]) for name in groups] if multipliers else []
+
+
+def _from_list(groups: Iterable[Name], values: list[Any]) -> dict[Name, float]:
+    return {
+        name: arguments.number("multiplier", encoding.to_float(v), "0 or more", lambda v: v >= 0)
+        for name, v in zip(groups, values, strict=True)
+    }
 
 
 def checked_mean_trials(mean: object) -> float:
@@ -151,7 +164,7 @@ def search_divergence(trial: tuple[GaussianSteps, ...], mean: float, order: floa
     )
     search = dp_event.RepeatAndSelectDpEvent(one, mean, shape=math.inf)
     accountant = rdp.RdpAccountant(orders).compose(search)
-    # The theorem's sum runs over the outcomes of trials. "No trial ran" is one more, whose chance,
-    # exp(-mean), is the same with and without a record.
-    moment = (order - 1) * accountant.rdp[orders.index(order)]
-    return float(np.logaddexp(moment, -mean)) / (order - 1)
+    # The number of trials is drawn again if it is 0. That multiplies every outcome's chance, with
+    # and without a record, by 1 / (1 - exp(-mean)), and so the divergence's sum by the same.
+    redrawing = -math.log1p(-math.exp(-mean)) / (order - 1)
+    return float(accountant.rdp[orders.index(order)]) + redrawing

@@ -27,7 +27,7 @@ from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError
 from tf_idp.privacy.events import Entry, Event, Release, Search, event_from_data
 from tf_idp.privacy.orders import epsilon_at
 from tf_idp.privacy.plan import Plan, delta_of
-from tf_idp.privacy.renyi import epsilon_and_order
+from tf_idp.privacy.renyi import epsilon_and_order, rdp_at
 from tf_idp.privacy.runs import Run
 from tf_idp.privacy.statement import checked_unit
 from tf_idp.privacy.terms import Terms, budgets_of
@@ -61,6 +61,7 @@ class Ledger:
         self._events: dict[str, Event] = {}
         # Runs that are known to fit even if they all finish, so that their steps need no check.
         self._cleared: set[str] = set()
+        self._recent: dict[Name, tuple[float, int, int]] = {}  # See `_epsilon`.
 
     @property
     def groups(self) -> Mapping[Name, Group]:
@@ -100,8 +101,12 @@ class Ledger:
     def _entries(self) -> list[Entry]:
         return [*self._events.values(), *self._runs.values()]
 
-    def _epsilon(self, name: Name) -> float:
-        """One group's ε, at a cost that does not depend on the number of groups."""
+    def _epsilon(self, name: Name, *, quick: bool = False) -> float:
+        """One group's ε, at a cost that does not depend on the number of groups.
+
+        With `quick` the best order is sought again only when the steps have grown by 5%. Any order
+        gives an upper bound, and one that was best so lately gives nearly the same.
+        """
         with LOCK:
             terms, entries = self._terms, self._entries()
             if name in terms.budgets and any(isinstance(each, Search) for each in entries):
@@ -112,7 +117,14 @@ class Ledger:
             ]
             spent = _cost_of(_counts(terms, met, name))
             if steps:
-                spent += epsilon_and_order(steps, _delta(terms, met[0], name))[0]
+                delta, count = _delta(terms, met[0], name), sum(each.steps for each in steps)
+                order, until, parts = self._recent.get(name, (2.0, 0, 0))
+                if quick and count < until and parts == len(steps):
+                    spent += max(0.0, float(epsilon_at(order, rdp_at(steps, order), delta)))
+                else:
+                    epsilon, order = epsilon_and_order(steps, delta)
+                    self._recent[name] = order, count * 21 // 20 if epsilon else 0, len(steps)
+                    spent += epsilon
             if met and _is_sole(terms, entries):  # Its plan may have a tighter accountant.
                 return min(spent, met[0].groups[name].epsilon)
             return spent

@@ -63,10 +63,13 @@ def budgets_of(plan: Plan) -> dict[Name, Group]:
 
 
 def _best_order(budget: Group) -> float:
-    """The whole order at which a budget holds the most of a Gaussian mechanism."""
+    """The lowest whole order at which a budget holds nearly the most of a Gaussian mechanism.
+
+    That costs a Gaussian at most 2% more noise, and saves steps with a small rate more than that.
+    """
     epsilon = min(budget.epsilon, 1e6) - count_epsilon(budget)
-    room = epsilon - epsilon_at(_WHOLE_ORDERS, 0, budget.delta or 0.0)
-    return float(_WHOLE_ORDERS[np.argmax(room / _WHOLE_ORDERS)])
+    held = (epsilon - epsilon_at(_WHOLE_ORDERS, 0, budget.delta or 0.0)) / _WHOLE_ORDERS
+    return float(_WHOLE_ORDERS[np.argmax(held >= held.max() - 0.03 * abs(held.max()))])
 
 
 def _order_for_repeats(events: list[GaussianSteps], budget: Group) -> float:

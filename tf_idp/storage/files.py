@@ -4,8 +4,11 @@ import contextlib
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
+
+_ABANDONED_AFTER = 24 * 3600  # Seconds.
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -35,6 +38,14 @@ def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
         _flush_folder(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_old_drafts(folder: Path, suffix: str) -> None:
+    """Removes what killed writers have left."""
+    for draft in folder.glob(f".draft-{'[0-9a-f]' * 16}{suffix}"):
+        with contextlib.suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER:
+                draft.unlink()
 
 
 def _flush_folder(folder: Path) -> None:

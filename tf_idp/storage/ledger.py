@@ -180,6 +180,8 @@ class _FileLedger(Ledger):
             self._leave_to_parent()
             if run.seeded:
                 raise PrivacyError(_SEEDED)
+            if run.id not in self._cleared:
+                self._cleared.clear()  # This step may take room that other runs counted on.
             hold = self._holds.get(run.id)
             reserved = hold.reserved.stretches.get(stretch, range(0)) if hold else range(0)
             if run.stretches[stretch].stop > reserved.stop:
@@ -256,8 +258,9 @@ class _FileLedger(Ledger):
                 steps = self._stride(hold, run, began)
                 ahead = run.extended(stretch, min(run.steps - 1 + steps, run.plan.steps))
                 self._shorten()
-                entries = {each.id: each for each in self._entries()} | {run.id: ahead}
-                memory.check(self._terms, entries.values())
+                if run.id not in self._cleared:
+                    entries = {each.id: each for each in self._entries()} | {run.id: ahead}
+                    memory.check(self._terms, entries.values())
                 hold.reserved, hold.last = ahead, (began, run.steps)
         except BaseException:
             self._shorten()  # What may not have reached the disk must not be relied on.

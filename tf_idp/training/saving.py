@@ -18,7 +18,7 @@ import keras
 from tf_idp.privacy.account import Account
 from tf_idp.privacy.errors import PrivacyError
 from tf_idp.storage import checkpoints
-from tf_idp.storage.files import replacing
+from tf_idp.storage.files import remove_old_drafts, replacing
 from tf_idp.training import lineage
 
 _Function = Callable[..., Any]
@@ -57,6 +57,7 @@ def _saving(original: _Function) -> _Function:
         if not accounts or suffix is None:
             return original(*args, **kwargs)
         with replacing(Path(path), suffix) as draft:
+            remove_old_drafts(draft.parent, suffix)
             call.arguments.update(filepath=str(draft), overwrite=True)
             original(*call.args, **call.kwargs)
             checkpoints.add(draft, [each for each in accounts if each.has_spent])
