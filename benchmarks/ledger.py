@@ -1,0 +1,64 @@
+"""Times what the ledger adds to a step, and lists what a search leaves to each trial.
+
+Run from the repository's root:  python -m benchmarks.ledger
+"""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import tf_idp
+from tf_idp.privacy import renyi
+from tf_idp.privacy.account import Account
+from tf_idp.workflows.trial_plans import plan_search
+
+STEPS, STEP_SECONDS = 1000, 0.005
+
+
+def microseconds(count: int, path: Path | None) -> tuple[float, float, float]:
+    """Per step of 5 ms: the median and the mean of `charge`, and the median of `epsilon`."""
+    groups = {n: tf_idp.Group(epsilon=1 + n / count, size=100) for n in range(count)}
+    ledger = tf_idp.Ledger(path, groups=groups, delta=1e-6, create=path is not None)
+    options = {"batch_size": count, "steps": STEPS, "l2_norm_clip": 1.0, "method": "scale"}
+    account = Account(tf_idp.calibrate(groups, delta=1e-6, after=ledger, **options), ledger)
+    account.admit()
+    renyi._best_order.cache_clear()
+    charges, queries = [], []
+    for step in range(STEPS):
+        began = time.perf_counter()
+        account.charge(step, seeded=False)
+        charged = time.perf_counter()
+        account.epsilon(0)
+        charges.append(1e6 * (charged - began))
+        queries.append(1e6 * (time.perf_counter() - charged))
+        while time.perf_counter() < charged + STEP_SECONDS:
+            pass
+    return statistics.median(charges), statistics.mean(charges), statistics.median(queries)
+
+
+def trial_epsilon(mean_trials: int, share: float) -> str:
+    ledger = tf_idp.Ledger(groups={"all": tf_idp.Group(epsilon=1, size=50_000)}, delta=1e-5)
+    options = {"batch_size": 1000, "steps": 500, "l2_norm_clip": 1.0}
+    try:
+        search = plan_search(ledger, share, mean_trials, "record", is_scored=False, **options)
+    except tf_idp.BudgetExhaustedError:
+        return "refused"
+    return f"{search.plan.epsilons()['all']:.2f}"
+
+
+def main() -> None:
+    print("| Ledger | Groups | Charge, median | Charge, mean | One group's ε |")
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        for kind in "Memory", "File":
+            for count in 2, 400:
+                path = Path(folder, str(count)) if kind == "File" else None
+                figures = " | ".join(f"{each:.0f} µs" for each in microseconds(count, path))
+                print(f"| {kind} | {count} | {figures} |", flush=True)
+    print("\n| `mean_trials` | `share=0.3` | `share=0.5` | `share=1` |")
+    for mean in 3, 5, 10:
+        print(f"| {mean} | {' | '.join(trial_epsilon(mean, share) for share in (0.3, 0.5, 1))} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""A search is charged once, at Papernot and Steinke's bound, and shows only its winner."""
+
+import itertools
+import math
+import random
+import re
+import warnings
+
+import dp_accounting
+import keras
+import numpy as np
+import pytest
+from scipy import stats
+
+import tf_idp
+from tests.helpers import small_data, small_model
+from tf_idp import Group, Ledger, PrivacyError
+from tf_idp.workflows import sums, tuning
+from tf_idp.workflows.trial_plans import plan_search
+
+GROUPS = {"strict": Group(epsilon=2, size=32), "relaxed": Group(epsilon=8, size=32)}
+MEMBERSHIP = ["strict", "relaxed"] * 32
+PLAN = {"batch_size": 16, "steps": 2, "l2_norm_clip": 1.0, "method": "scale"}
+
+
+def build(plan, rate):
+    return small_model(plan, learning_rate=rate)
+
+
+def tune(ledger, build=build, candidates=(0.1,), **options):
+    options = PLAN | ({} if "metric" in options else {"score": lambda _: 0}) | options
+    return tf_idp.tune(build, candidates, small_data(), ledger, MEMBERSHIP, **options)
+
+
+def new_ledger(*path):
+    return Ledger(*path, groups=GROUPS, delta=1e-5, create=bool(path))
+
+
+@pytest.mark.parametrize(("share", "is_scored"), [(0.6, False), (1.0, True)])
+def test_the_charge_is_dp_accountings_and_uses_the_share(share, is_scored, tmp_path):
+    ledger = new_ledger(tmp_path / "l")
+    options = PLAN | {"steps": 200, "batch_size": 4}
+    search = plan_search(ledger, share, 10, "record", is_scored=is_scored, **options)
+    ledger._spend(search)
+    (phase,) = search.plan.phases
+    for name, allowance in Ledger(tmp_path / "l")._allowances().items():
+        noise = dp_accounting.GaussianDpEvent(phase.noise_std / phase.clip_norms[name])
+        step = dp_accounting.PoissonSampledDpEvent(phase.sample_rates[name], noise)
+        score = [dp_accounting.GaussianDpEvent(search.score_multipliers[name])] if is_scored else []
+        trial = dp_accounting.ComposedDpEvent(
+            [dp_accounting.SelfComposedDpEvent(step, 200), *score]
+        )
+        direct = dp_accounting.rdp.RdpAccountant(range(2, 40))
+        direct.compose(dp_accounting.dp_event.RepeatAndSelectDpEvent(trial, 10, math.inf))
+        cost = direct.rdp[int(allowance.order) - 2]
+        cost -= math.log(stats.poisson.sf(0, 10)) / (allowance.order - 1)  # At least one trial.
+        assert cost * (1 - 1e-12) <= allowance.spent <= 1.02 * cost
+        free = dp_accounting.rdp.compute_epsilon([allowance.order], [1e-3], 1e-5)[0] - 1e-3
+        assert 0.85 <= allowance.spent / (share * (allowance.epsilon - free)) <= 1
+
+
+def test_trials_are_poisson_many_with_independent_candidates_whatever_the_seed(monkeypatch):
+    drawn, counts, ledger = [], [], new_ledger()
+    search = plan_search(ledger, 0.5, 3, "record", is_scored=False, **PLAN)
+    batches = tf_idp.PoissonBatches(small_data(), search.plan, MEMBERSHIP)
+    monkeypatch.setattr(tuning, "plan_search", lambda *_, **__: search)
+    monkeypatch.setattr(tuning, "PoissonBatches", lambda *_, **__: batches)
+    monkeypatch.setattr(ledger, "_spend", lambda _: None)
+    monkeypatch.setattr(tuning._Trials, "rehearse", lambda *_: False)
+    monkeypatch.setattr(tuning._Trials, "run", lambda _, candidate: drawn.append(candidate))
+    for _ in range(1000):
+        random.seed(0), np.random.seed(0)
+        with pytest.raises(RuntimeError, match="stays charged"):
+            tune(ledger, candidates=[0, 1], mean_trials=3)
+        counts.append(len(drawn) - sum(counts))
+    chances = np.append(stats.poisson.pmf(range(1, 7), 3), stats.poisson.sf(6, 3))
+    found = np.bincount(np.minimum(counts, 7))[1:]
+    assert stats.chisquare(found, 1000 * chances / chances.sum()).pvalue > 1e-7
+    repeats = sum(a == b for a, b in itertools.pairwise(drawn))
+    assert stats.binomtest(repeats, len(drawn) - 1).pvalue > 1e-7
+
+
+def with_trials(monkeypatch, count):
+    monkeypatch.setattr(tuning, "_number_of_trials", lambda _: count)
+
+
+@pytest.mark.filterwarnings("error::tf_idp.PrivacyWarning")
+def test_nothing_shows_how_many_trials_ran_or_which_won(monkeypatch, tmp_path, capsys):
+    def outcome(folder, scores):
+        def score(model):
+            if next_score := next(scores):
+                assert Ledger(folder / "l")._events  # Charged beforehand.
+                assert int(model.optimizer.iterations) == 2
+            if next_score == "fail":
+                warnings.warn("a loser", tf_idp.PrivacyWarning, stacklevel=1)
+                raise ValueError("a loser")
+            return next_score
+
+        random.seed(0)
+        before = int(keras.layers.Dense(1).name.partition("_")[2] or 0)
+        random.seed(0)
+        best = tune(new_ledger(folder / "l"), score=score)
+        seen = [best.score, random.random(), capsys.readouterr(), best.model.to_json()]
+        seen += [int(keras.layers.Dense(1).name.partition("_")[2]) - before]
+        seen += [best.model.optimizer._account.to_json(), (folder / "l").read_text()]
+        return best.model, re.sub(r'[0-9a-f]{32}|shared_object_id": \d+', "", str(seen))
+
+    with_trials(monkeypatch, 1)
+    alone = outcome(tmp_path / "a", iter([0, 7]))[1]
+    with_trials(monkeypatch, 3)
+    model, among_others = outcome(tmp_path / "b", iter([0, "fail", 7, 5]))
+    assert alone == among_others
+    assert model.optimizer.privacy_spent() == Ledger(tmp_path / "b/l").epsilons()
+    model.save(tmp_path / "best.keras")
+    words = keras.models.load_model(tmp_path / "best.keras").optimizer.privacy_statement()
+    assert "search, with 5 trials on average" in " ".join(words.split())
+
+
+def test_a_score_on_private_data_has_the_noise_that_is_charged(monkeypatch):
+    with_trials(monkeypatch, 1)
+    monkeypatch.setattr(sums, "gaussian", np.ones)
+    ledger = new_ledger()
+    best = tune(ledger, metric=lambda y, _: y * 0 + 9)
+    (search,) = ledger._events.values()
+    members = sum(32 / multiplier for multiplier in search.score_multipliers.values())
+    assert 2 * best.score - 1 == pytest.approx((members + 1) / members)
+
+
+def test_what_would_reveal_or_link_trials_is_refused_for_free():
+    ledger, shared = new_ledger(), keras.layers.Dense(2, name="shared")
+
+    def charging(model):
+        return tf_idp.noisy_metrics(model, small_data(), ledger, MEMBERSHIP)["strict"]["accuracy"]
+
+    for options, error, message in [
+        ({"build": lambda plan, _: small_model(plan, ledger=ledger)}, PrivacyError, "no ledger"),
+        ({"build": lambda plan, _: small_model(plan, seed=1)}, PrivacyError, "seed="),
+        ({"build": lambda plan, _: small_model(plan, shared)}, PrivacyError, "same trainable"),
+        ({"score": charging}, PrivacyError, "within a trial"),
+        ({"share": 0.05}, tf_idp.BudgetExhaustedError, "Raise share"),
+        ({"mean_trials": 0.5}, ValueError, "mean_trials"),
+        ({"score": None}, ValueError, "exactly one"),
+    ]:
+        with pytest.raises(error, match=message):
+            tune(ledger, **options)
+    assert not ledger._events

@@ -1,0 +1,1 @@
+"""Uses of the data besides training, each charged to a ledger beforehand."""

@@ -1,0 +1,238 @@
+"""Hyper-parameter search with a random number of trials, charged once.
+
+Claim: all that `tune` returns, raises or writes to the ledger is covered by the `Search` that it
+charges before the first trial.
+
+Argument: Theorem 6 of Papernot and Steinke ("Hyperparameter tuning with Rényi differential
+privacy", 2022) bounds the best of a Poisson number of independent runs of one mechanism. Here that
+mechanism draws a candidate, builds a new model, trains it by one plan and scores it; for every
+candidate it meets the plan's bound, so the mixture does too. A trial that fails has the worst
+score. The first of several equal scores wins, which for independent trials is a random tie order.
+The ledger learns of no trial. Nor does anything else tell which trial won or how many ran: each has
+its own thread, in which Keras numbers layers from the start, and its own seed for the starting
+weights.
+"""
+
+import dataclasses
+import math
+import random
+import secrets
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+
+from tf_idp.privacy.account import Account
+from tf_idp.privacy.errors import PrivacyError
+from tf_idp.privacy.events import Search, checked_mean_trials
+from tf_idp.privacy.ledger import Ledger, checked_ledger
+from tf_idp.privacy.plan import Plan
+from tf_idp.training import lineage
+from tf_idp.training.batches import PoissonBatches
+from tf_idp.training.loop import make_train_step, private_optimizer
+from tf_idp.workflows import sums
+from tf_idp.workflows.ranges import centred
+from tf_idp.workflows.trial_plans import plan_search
+from tf_idp.workflows.validation import Metric, record_metrics
+
+T = TypeVar("T")
+_MOST_REHEARSED = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    """The best trial, all of which may be published.
+
+    Attributes:
+        model: Trained, and on the ledger: its statement is that of the lifetime budgets.
+    """
+
+    candidate: Any
+    score: float
+    model: keras.Model = dataclasses.field(repr=False)
+
+
+def tune(
+    build: Callable[[Plan, Any], keras.Model],
+    candidates: Sequence[Any],
+    data: Any,
+    ledger: Ledger,
+    membership: Any = None,
+    *,
+    score: Callable[[keras.Model], float] | None = None,
+    metric: Metric | None = None,
+    mean_trials: float = 5,
+    share: float = 0.5,
+    transform: Callable[..., Any] | None = None,
+    units: Any = None,
+    **plan_options: Any,
+) -> Tuned:
+    """Trains a secret, random number of models, and returns the best. It is charged once.
+
+    Args:
+        build: Makes a new model from the trials' plan and a candidate, and compiles it with a
+            private optimizer that has no ledger.
+        candidates: Each trial draws one, independently of the other trials.
+        data: The training records, in any form that `PoissonBatches` takes.
+        ledger: The ledger of these records.
+        membership: As in `PoissonBatches`, like `transform` and `units`.
+        score: Rates a trained model on public data; higher is better. Give this or `metric`.
+        metric: Rates it on `data` instead, with noise: `"accuracy"`, or a function of one record's
+            label and prediction, from 0 (worst) to 1.
+        mean_trials: The mean of the Poisson number of trials, which is drawn again if it is 0.
+        share: The part to spend of what each group has left.
+        **plan_options: For `calibrate`: `batch_size`, `l2_norm_clip`, `epochs` and so on.
+
+    Raises:
+        RuntimeError: Every trial failed. The search stays charged.
+    """
+    sums.refuse_in_trial()
+    if (score is None) == (metric is None):
+        raise ValueError("Pass exactly one of score= (on public data) and metric= (on this data).")
+    if not isinstance(candidates, Sequence | np.ndarray) or isinstance(candidates, str):
+        raise TypeError(f"candidates is a {type(candidates).__name__}. Pass a list of settings.")
+    if not len(candidates):
+        raise ValueError("candidates is empty. Pass a list of settings.")
+    mean, unit = checked_mean_trials(mean_trials), sums.unit_of(units)
+    checked_ledger(ledger)._require_unit(unit)
+    search = plan_search(ledger, share, mean, unit, is_scored=score is None, **plan_options)
+    batches = PoissonBatches(data, search.plan, membership, transform=transform, units=units)
+    population = sums.Population(batches._source, batches._members, batches._people, transform)
+    trials = _Trials(build, search, batches, population, score, metric)
+
+    is_secure = trials.rehearse(list(candidates))
+    ledger._spend(dataclasses.replace(search, secure=is_secure))
+    print(
+        f"Running about {mean:g} trials of {search.plan.steps:,} steps. Their number is secret, so "
+        "no progress is shown.",
+        file=sys.stderr,
+    )
+    best = None
+    for _ in range(_number_of_trials(mean)):
+        found = trials.run(secrets.choice(list(candidates)))
+        if found is not None and (best is None or found.score > best.score):
+            best = found
+    if best is None:
+        raise RuntimeError(
+            "Every trial failed, and the search stays charged. The errors are not shown, since "
+            "they may depend on the data. To see them, train your candidates on made-up data."
+        )
+    account = best.model.optimizer._account = Account(search.plan, ledger)
+    lineage.mark_trained(best.model, account)
+    return best
+
+
+def _number_of_trials(mean: float) -> int:
+    generator = np.random.default_rng(secrets.randbits(256))
+    while not (count := int(generator.poisson(mean))):
+        pass
+    return count
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trials:
+    build: Callable[[Plan, Any], keras.Model]
+    search: Search
+    batches: PoissonBatches
+    population: sums.Population
+    score: Callable[[keras.Model], float] | None
+    metric: Metric | None
+
+    def rehearse(self, candidates: list[Any]) -> bool:
+        """Raises, while that is free, what would make trials fail. Tells if they are secure."""
+
+        def check_one(_: threading.Event) -> keras.Model:
+            model = self._built(candidates[0])
+            make_train_step(model, self.batches)
+            if self.score is not None:
+                float(self.score(model))
+            else:
+                self._traced_metric(model)
+            return model
+
+        first = _apart(check_one)
+        trained = {id(weight) for weight in first.trainable_weights}
+        is_secure = len(candidates) <= _MOST_REHEARSED
+        for candidate in candidates[:_MOST_REHEARSED]:
+            model = _apart(lambda _, each=candidate: self._built(each))  # type: ignore[misc]
+            if trained & {id(weight) for weight in model.trainable_weights}:
+                raise PrivacyError(
+                    "build returned the same trainable layer twice, so trials would build on each "
+                    "other. Create every trainable layer inside build."
+                )
+            is_secure &= bool(model.optimizer._entropy.secure)
+        return is_secure
+
+    def run(self, candidate: Any) -> Tuned | None:
+        def trial(stop: threading.Event) -> Tuned | None:
+            try:
+                model = self._built(candidate)
+                step = make_train_step(model, self.batches)
+                for _ in range(self.search.plan.steps):
+                    if stop.is_set():
+                        return None
+                    step()
+                model.optimizer.finalize_variable_values(model.trainable_weights)
+                score = float(self.score(model)) if self.score else self._noisy_score(model)
+                model.reset_metrics()
+            except Exception:  # Which trials fail, and why, may depend on the data.
+                return None
+            return None if math.isnan(score) else Tuned(candidate, score, model)
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _apart(trial)
+
+    def _built(self, candidate: Any) -> keras.Model:
+        model = self.build(self.search.plan, candidate)
+        optimizer = private_optimizer(model)
+        if optimizer._account._is_shared or optimizer._account.has_spent:
+            raise PrivacyError(
+                "A trial must start from new or public weights, with an optimizer that has no "
+                "ledger: tune charges the whole search, and a trial's own charge would reveal it."
+            )
+        if optimizer._entropy.seed is not None:
+            raise PrivacyError("A trial with seed= is not private. Remove it.")
+        return model
+
+    def _traced_metric(self, model: keras.Model) -> Any:
+        return self.population.traced(record_metrics(model, [self.metric or "accuracy"]))
+
+    def _noisy_score(self, model: keras.Model) -> float:
+        """The metric's mean, by the declared sizes. A member's term is at most 1."""
+        noise = self.search.score_multipliers
+        common = min(noise.values())
+        rows = self.population.sums(self._traced_metric(model), lambda v: centred(v, 0, 1))
+        size = sum(group.size * common / noise[name] for name, group in self.search.groups.items())
+        return float(sums.noisy_total(rows, 1, common, noise)[0] / size + 1) / 2
+
+
+def _apart(work: Callable[[threading.Event], T]) -> T:
+    """Runs `work` so that neither it nor later code can tell how many ran before.
+
+    The event is set if the caller is interrupted.
+    """
+    policy, stop = keras.config.dtype_policy(), threading.Event()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+
+    def in_thread() -> T:
+        keras.config.set_dtype_policy(policy)
+        random.seed()
+        np.random.seed()
+        with sums.in_trial():
+            return work(stop)
+
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                return pool.submit(in_thread).result()
+            finally:
+                stop.set()
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
