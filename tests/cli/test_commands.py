@@ -145,9 +145,10 @@ def test_it_runs_as_a_module_on_a_terminal_without_greek():
     assert b"usage: tf-idp audit" in printed.stdout
 
 
-def test_it_needs_no_tensorflow():
+def test_it_starts_without_heavy_imports_and_needs_no_tensorflow():
     code = (
         "import sys\nfrom tf_idp.cli import main\n"
+        "assert not {'scipy', 'dp_accounting', 'h5py'} & set(sys.modules)\n"
         f"for name in 'plan_v1.json', 'checkpoint_v1.keras', 'export_v1':\n"
         f"    assert main(['statement', {str(DATA)!r} + '/' + name]) == 0\n"
         "print({'tensorflow', 'keras'} & set(sys.modules))"

@@ -137,7 +137,8 @@ def test_the_charge_is_kept_in_plan_file_and_statement():
 def test_through_fit_a_ledger_pays_for_the_count_once(tmp_path):
     data, budgets = small_data(4000), np.repeat([2.05, 8], 2000)
     groups, membership = group_budgets(budgets, levels=[2, 8], count_share=0.2)
-    ledger = tf_idp.Ledger(tmp_path / "ledger", groups=groups, delta=1e-6, create=True)
+    tf_idp.Ledger(tmp_path / "ledger", groups=groups, delta=1e-6, create=True)
+    ledger = tf_idp.Ledger(tmp_path / "ledger")
     assert ledger.epsilons() == {"eps_2": 0.4, "eps_8": 1.6}
     halves = {name: dataclasses.replace(g, epsilon=g.epsilon / 2) for name, g in groups.items()}
     run = RUN | {"delta": 1e-6, "steps": 2, "after": ledger}
