@@ -158,8 +158,12 @@ def train(strategy, folder, index, dies_at=None):
         keras.callbacks.BackupAndRestore(folder / f"backup-{index}"),
     ]
     options = {"validation_data": (X[:20], Y[:20]), "callbacks": callbacks, "verbose": 0}
-    model.fit(PoissonBatches((X, Y), plan), epochs=plan.epochs, **options)
+    options["validation_batch_size"] = 8
+    logs = model.fit(PoissonBatches((X, Y), plan), epochs=plan.epochs, **options).history
+    errors = np.abs(model(X[:20]) - Y[:20])
     return {
+        "validation": [logs["val_loss"][-1], logs["val_mae"][-1]],
+        "errors": [float(np.mean(errors**2)), float(np.mean(errors))],
         "weights": flat_weights(model).tolist(),
         "spent": model.optimizer.privacy_spent(),
         "iterations": int(model.optimizer.iterations.numpy()),

@@ -98,6 +98,7 @@ def test_a_killed_worker_is_restarted_and_the_one_ledger_holds(tmp_path):
     wait(workers, lambda: workers[1].poll() is not None)
     assert workers[1].returncode == -9, (tmp_path / "errors-1").read_text()[-4000:]
     first, second = results(tmp_path, start_workers(tmp_path, "train"))
+    assert first["validation"] == second["validation"] == pytest.approx(first["errors"], rel=1e-4)
     assert first["weights"] == second["weights"]
     assert first["spent"] == second["spent"] == tf_idp.Ledger(tmp_path / "ledger").epsilons()
     assert 0.99 < first["spent"]["all"] <= 1
@@ -106,3 +107,9 @@ def test_a_killed_worker_is_restarted_and_the_one_ledger_holds(tmp_path):
     assert ran == sorted(set(ran))
     assert ran[-1] == 40
     assert first["iterations"] < 40
+
+
+def test_the_example_trains_and_exports(tmp_path):
+    printed = run_python("from examples.workers import *; sys.exit(launch())", cwd=tmp_path)
+    assert float(printed.split("val_accuracy: ")[-1].split()[0]) > 0.85
+    assert tf_idp.read_statement(tmp_path / "savedmodels/workers").verified

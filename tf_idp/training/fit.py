@@ -19,6 +19,7 @@ from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.callbacks import check_callbacks
 from tf_idp.training.loop import Loop, private_optimizer
 from tf_idp.training.replicas import replicas_of
+from tf_idp.training.validation import LocalValidation
 
 _REFUSED = {
     "y": "Put the labels into the data: PoissonBatches((x, y), plan, membership).",
@@ -105,6 +106,9 @@ def _fit(
         isinstance(each, keras.callbacks.ProgbarLogger) for each in callbacks
     ):
         callbacks.append(_Progress(list(loop.epsilon_keys), pace))
+    if loop.replicas.workers > 1 and options["validation_data"] is not None:
+        callbacks.insert(0, LocalValidation(options, loop.replicas))
+        options["validation_data"] = None
     # Keras only counts this data set's elements; the batches come from `loop`.
     rows = tf.zeros(loop.replicas.workers * len(loop.replicas.devices))
     counter = tf.data.Dataset.from_tensors(rows).repeat(pace.longest_epoch)

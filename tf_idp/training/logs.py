@@ -31,10 +31,10 @@ class Tally(NamedTuple):
 class TrainingLogs:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
-        self._variables = list({id(v): v for m in model.metrics for v in m.variables}.values())
+        self.variables = list({id(v): v for m in model.metrics for v in m.variables}.values())
 
     def empty(self) -> Tally:
-        with self._scope([tf.zeros(v.shape, v.dtype) for v in self._variables]) as scope:
+        with self._scope([tf.zeros(v.shape, v.dtype) for v in self.variables]) as scope:
             self._model.reset_metrics()
         return Tally(self._state(scope), tf.zeros([2], tf.int64), {})
 
@@ -61,7 +61,7 @@ class TrainingLogs:
             tf.nest.flatten(predictions)[index]._keras_mask = mask[:, 0]
 
         with self._scope(tally.state) as scope:
-            for variable in self._variables:
+            for variable in self.variables:
                 if id(variable) in outcome.tracked:
                     variable.assign_add(tf.reduce_sum(outcome.tracked[id(variable)], axis=0))
             losses = outcome.loss + tf.cast(penalty, outcome.loss.dtype)
@@ -73,7 +73,7 @@ class TrainingLogs:
         return Tally(self._state(scope), tally.counts + counts, dict(logs))
 
     def _scope(self, state: Sequence[tf.Tensor]) -> keras.StatelessScope:
-        return keras.StatelessScope(list(zip(self._variables, state, strict=True)))
+        return keras.StatelessScope(list(zip(self.variables, state, strict=True)))
 
     def _state(self, scope: keras.StatelessScope) -> list[tf.Tensor]:
-        return [tf.convert_to_tensor(scope.get_current_value(v)) for v in self._variables]
+        return [tf.convert_to_tensor(scope.get_current_value(v)) for v in self.variables]

@@ -1,0 +1,1 @@
+"""Measurements. A regular package, since Opacus installs another of this name."""
