@@ -108,6 +108,25 @@ class Account:
             self._ledger = Ledger._from_data(self._ledger._to_data(), self._ledger)
             self._is_follower = True
 
+    def lead(self) -> dict[str, Any]:
+        """What a detached account needs to `follow` this one, as JSON values."""
+        with LOCK:
+            self._renew_stretch()
+            return {
+                "run": self.run.id,
+                "stretch": self._stretch,
+                "shared": self._is_shared or self._was_shared,
+                "in_file": self._ledger._is_in_file or self._was_in_file,
+                "ledger": self._ledger._to_data(),
+            }
+
+    def follow(self, chief: dict[str, Any]) -> None:
+        """Becomes a copy of the chief's account, as the weights do. Its steps are the same ones."""
+        self._ledger = Ledger._from_data(chief["ledger"], self._ledger)
+        self._unstarted = dataclasses.replace(self._unstarted, id=chief["run"])
+        self._stretch, self._process, self._is_adopted = chief["stretch"], os.getpid(), False
+        self._was_shared, self._was_in_file = chief["shared"], chief["in_file"]
+
     def skip_to(self, step: int) -> None:
         """Charges the steps before number `step` without running them."""
         with LOCK:
@@ -184,12 +203,16 @@ class Account:
                     return ledger_statement.of_run(only)
             return self._ledger._statement()
 
-    def _advance(self, stop: int, seeded: bool, secure: bool) -> None:
+    def _renew_stretch(self) -> None:
         run = self.run
         is_continued = run.stretches.get(self._stretch, range(run.steps)).stop == run.steps
         if not is_continued or self._process != os.getpid():
             # Another copy of the model took the steps in between, or this one is a forked copy.
             self._stretch, self._process = new_id(), os.getpid()
+
+    def _advance(self, stop: int, seeded: bool, secure: bool) -> None:
+        self._renew_stretch()
+        run = self.run
         seeded, secure = seeded or run.seeded, secure and (run.secure or not run.stretches)
         if (seeded, secure) != (run.seeded, run.secure):
             run = dataclasses.replace(run, seeded=seeded, secure=secure)

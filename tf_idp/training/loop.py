@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_idp.mechanism import importance as tails
-from tf_idp.privacy.budgets import display, strictest_first
+from tf_idp.privacy.budgets import display, looks_empty, strictest_first
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.training import lineage, team
 from tf_idp.training.batches import PoissonBatches
@@ -79,8 +79,8 @@ class Loop:
 
         plan = optimizer.plan
         self._settings = [Settings.of(plan, phase, optimizer._importance) for phase in plan.phases]
-        shown = strictest_first(plan.groups)[:_SHOWN_GROUPS]
-        self.epsilon_keys = {f"epsilon_{display(name)}": name for name in shown}
+        shown = [n for n in strictest_first(plan.groups) if not looks_empty(plan.groups[n])]
+        self.epsilon_keys = {f"epsilon_{display(name)}": name for name in shown[:_SHOWN_GROUPS]}
         self._drawer = Drawer(
             batches,
             class_weight,

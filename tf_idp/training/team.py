@@ -4,19 +4,20 @@ Claim: the workers together run the mechanism of one device, and one ledger is c
 
 Argument: they have the same plan, settings and records in the same order, so the shards hold each
 unit exactly once, and independent Poisson samples of the shards are a Poisson sample of the whole.
-The chief charges its ledger before it joins a step, and no step ends without the chief.
+The chief charges its ledger before it joins a step, and no step ends without the chief. The
+others keep a copy of its account, for their own checkpoints and statements.
 """
 
 import hashlib
+import json
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from tf_idp.privacy.account import Account
 from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError
 from tf_idp.training.replicas import Replicas
-
-_SPENT, _REFUSED = 1, 2
 
 
 def refuse_disagreement(replicas: Replicas, facts: Mapping[str, Callable[[], bytes]]) -> None:
@@ -39,18 +40,31 @@ def anyone(replicas: Replicas, flag: bool) -> bool:
 
 
 def admit_together(replicas: Replicas, account: Account) -> None:
-    """Raises on all workers if on any. Else all go on from the furthest step that one knows of."""
+    """The chief decides for all, and goes on from the furthest step that any worker knows of."""
     if replicas.workers == 1:
         account.admit()
         return
+    furthest = int(np.max(replicas.gathered(np.array([[account.run.steps, 0.0]]))))
+    if replicas.worker:
+        answer = _from_chief(replicas, None)
+        if "refusal" in answer:
+            kind = BudgetExhaustedError if answer["is_spent"] else PrivacyError
+            raise kind(f"The chief refused to train: {answer['refusal']}")
+        account.follow(answer)
+        return
     try:
         account.admit()
+        if furthest > account.run.steps:
+            account.skip_to(min(furthest, account.plan.steps))
+            account.admit()
     except Exception as error:
-        verdict = _SPENT if isinstance(error, BudgetExhaustedError) else _REFUSED
-        replicas.gathered(np.array([[0.0, verdict]]))
+        is_spent = isinstance(error, BudgetExhaustedError)
+        _from_chief(replicas, {"refusal": str(error), "is_spent": is_spent})
         raise
-    steps, verdicts = np.concatenate(replicas.gathered(np.array([[account.run.steps, 0.0]]))).T
-    if verdicts.any():
-        kind = BudgetExhaustedError if verdicts.max() == _SPENT else PrivacyError
-        raise kind(f"Worker {verdicts.argmax()} refused to train. Its own error says why.")
-    account.skip_to(int(steps.max()))
+    _from_chief(replicas, account.lead())
+
+
+def _from_chief(replicas: Replicas, message: Any) -> Any:
+    text = json.dumps(message).encode()
+    words = np.frombuffer(text + b" " * (-len(text) % 8), "<u4").reshape(-1, 2)
+    return json.loads(replicas.gathered(words.astype(np.float64))[0].astype("<u4").tobytes())
