@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import math
 import mmap
 import os
 import sys
@@ -17,7 +18,7 @@ from tqdm.auto import tqdm
 from tf_idp.mechanism.sampling import Indices
 
 Columns = list[NDArray[Any]]
-_READERS, _LEAST_SHARE = 8, 32
+_READERS, _LEAST_SHARE, _ALIGNMENT = 8, 32, 64
 
 
 def progress(task: str, total: int | None) -> tqdm:
@@ -38,21 +39,42 @@ def as_column(values: Sequence[Any], leaf: tf.TensorSpec) -> NDArray[Any]:
 
 def rows_of(column: NDArray[Any], indices: Indices) -> NDArray[Any]:
     """`column[indices]`. From a file, scattered rows are read in parallel, and no others."""
-    mapped = _map_behind(column)
-    if mapped is None or len(indices) < 2 * _LEAST_SHARE or not column.flags.c_contiguous:
-        return column[indices]
-    in_order = bool(np.all(np.diff(indices) == 1))
-    if sys.platform != "win32":
-        with contextlib.suppress(OSError):
-            mapped.madvise(mmap.MADV_NORMAL if in_order else mmap.MADV_RANDOM)
-    if in_order:
-        return column[indices]
-    rows = np.empty((len(indices), *column.shape[1:]), column.dtype)
+    if column.dtype.hasobject or not (column.flags.c_contiguous and column.flags.aligned):
+        return column[indices]  # `take` would copy the whole column first.
+    rows, parts = _aligned((len(indices), *column.shape[1:]), column.dtype), 1
+    if (mapped := _map_behind(column)) is not None:
+        in_order = bool(np.all(np.diff(indices) == 1))
+        parts = 1 if in_order else min(_READERS, len(indices) // _LEAST_SHARE)
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                mapped.madvise(mmap.MADV_NORMAL if in_order else mmap.MADV_RANDOM)
     # `take` releases the GIL, so page faults overlap. Its default mode would copy once more.
-    parts = min(_READERS, len(indices) // _LEAST_SHARE)
+    if parts <= 1:
+        return column.take(indices, 0, rows, "clip")
     shares = zip(np.array_split(indices, parts), np.array_split(rows, parts), strict=True)
     list(_pool().map(lambda share: column.take(share[0], 0, share[1], "clip"), shares))
     return rows
+
+
+def handed_over(array: NDArray[Any], dtype: tf.DType) -> tf.Tensor:
+    """A tensor of an array that nobody will change. TensorFlow would copy the array itself."""
+    is_ready = array.size and dtype != tf.string and array.dtype == dtype.as_numpy_dtype
+    return tf.constant(_ArrayLike(array) if is_ready and tf.executing_eagerly() else array, dtype)
+
+
+class _ArrayLike:
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array = array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self._array, dtype, copy=copy)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An empty array whose memory a tensor can share."""
+    size = math.prod(shape) * dtype.itemsize
+    space = np.empty(size + _ALIGNMENT, np.uint8)
+    return space[-space.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def room_in_memory() -> float:

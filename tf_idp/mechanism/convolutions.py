@@ -55,11 +55,11 @@ class Window:
         records, stride = images.shape[0], self.strides[0]
         count, rows = (first.max() + 1) // stride, output_size[0]
         strips = tf.reshape(images[:, : count * stride], [-1, stride, *images.shape[2:]])
-        each = math.prod(output_size[1:])
-        flat = tf.reshape(
-            _read(strips, [np.arange(stride)[None], *others]), [records, count * each, -1]
-        )
-        return [flat[:, n * each : (n + rows) * each] for n in range(count - rows + 1)]
+        # Slices of a matrix are plain copies; those of more axes take twice as long.
+        flat = tf.reshape(_read(strips, [np.arange(stride)[None], *others]), [records, -1])
+        row, shape = flat.shape[1] // count, [records, math.prod(output_size), -1]
+        shifts = range(count - rows + 1)
+        return [tf.reshape(flat[:, n * row : (n + rows) * row], shape) for n in shifts]
 
     def _padded(
         self, images: tf.Tensor, output_size: tuple[int, ...]

@@ -12,7 +12,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tf_idp.mechanism import pipelines
-from tf_idp.mechanism.columns import Columns, as_column, progress, rows_of
+from tf_idp.mechanism.columns import Columns, as_column, handed_over, progress, rows_of
 from tf_idp.mechanism.datasets import refuse_batched_shapes, refuse_unfit_pipeline
 from tf_idp.mechanism.sampling import Indices
 
@@ -59,7 +59,7 @@ class Source:
 
     def tensors(self, columns: Columns) -> tuple[tf.Tensor, ...]:
         pairs = zip(columns, self.column_specs, strict=True)
-        return tuple(tf.constant(column, spec.dtype) for column, spec in pairs)
+        return tuple(handed_over(column, spec.dtype) for column, spec in pairs)
 
     def chunks(self, task: str, size: int = _CHUNK) -> Iterator[Columns]:
         """All records in order, a few at a time."""

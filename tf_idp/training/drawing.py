@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_idp.mechanism import sampling, seating
+from tf_idp.mechanism.columns import handed_over
 from tf_idp.mechanism.noise import noise_source
 from tf_idp.mechanism.randomness import Entropy, Purpose
 from tf_idp.privacy.plan import Plan, expected_batch_size
@@ -64,7 +65,7 @@ class Drawer:
         noise = noise_source(self._entropy.stream(step, Purpose.NOISE), self._numbers)
         with tf.device("CPU"):
             pieces = [self._piece(*each) for each in zip(*slots, strict=True)]
-            return Batch(step, phase, seats, pieces, clip_norms, tf.constant(noise))
+            return Batch(step, phase, seats, pieces, clip_norms, handed_over(noise, tf.int32))
 
     def _piece(self, records: sampling.Indices, augmentation: Any, *rest: Any) -> Piece:
         if self._source.size:
