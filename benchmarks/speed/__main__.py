@@ -21,7 +21,7 @@ PEERS = {
     "opacus": (["torch==2.13.0", "opacus==1.6.0"], ["ghost", "hooks", "ew"]),
     "jax-privacy": (
         ["jax==0.10.2", "jax-privacy==2.0.0"],
-        ["microbatch 8", "microbatch 64", "microbatch 1024"],
+        ["microbatch 4", "microbatch 32"],
     ),
 }
 
@@ -44,9 +44,15 @@ def fastest_mode(name: str, folder: Path, model: str) -> str | None:
     modes = [mode for mode in PEERS[name][1] if not ("cnn" in model and "fast" in mode)]
     for mode in modes:
         if (key := f"{model}, {name}, {mode}") not in trials:
+            # Once a mode has worked, one that takes far longer to answer is given up.
+            earlier = [trials.get(f"{model}, {name}, {each}") for each in modes]
+            best = min((each for each in earlier if isinstance(each, float)), default=None)
+            patience = None if best is None else 40 + best / 250
             with peer(name, folder, model, mode) as contender:
                 try:
-                    trials[key] = contender.round(max(1, MODELS[model][2] // 8)).milliseconds
+                    trials[key] = contender.round(
+                        max(1, MODELS[model][2] // 10), patience
+                    ).milliseconds
                 except RuntimeError as error:
                     trials[key] = str(error).strip().splitlines()[-1]
             print(f"{key}: {trials[key]}", file=sys.stderr)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import statistics
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parents[2]
+_ROUND_MILLISECONDS = 3000
 ONEDNN = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
@@ -39,9 +41,11 @@ class Contender(contextlib.AbstractContextManager):
             env=os.environ | settings | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
         )
 
-    def round(self, steps: int) -> Figures:
+    def round(self, steps: int, patience: float | None = None) -> Figures:
         with contextlib.suppress(BrokenPipeError):
             print(steps, file=self._process.stdin, flush=True)
+        if not select.select([self._process.stdout], [], [], patience)[0]:
+            raise RuntimeError(f"It gave no answer within {patience:.0f} s.")
         if not (line := self._process.stdout.readline()):
             self._errors.seek(0)
             raise RuntimeError(self._errors.read()[-1500:] or "The process was killed.")
@@ -60,9 +64,12 @@ def take_turns(contenders: Mapping[str, Contender], steps: int, rounds: int) -> 
     with contextlib.ExitStack() as stack:
         for each in contenders.values():
             stack.enter_context(each)
-        for each in contenders.values():
-            each.round(1)
-        seen = [{name: c.round(steps) for name, c in contenders.items()} for _ in range(rounds)]
+        # A slow contender takes fewer steps a round.
+        counts = {
+            name: max(1, min(steps, int(_ROUND_MILLISECONDS / each.round(1).milliseconds)))
+            for name, each in contenders.items()
+        }
+        seen = [{n: contenders[n].round(counts[n]) for n in contenders} for _ in range(rounds)]
     return {
         name: last._replace(milliseconds=statistics.median(r[name].milliseconds for r in seen))
         for name, last in seen[-1].items()

@@ -96,6 +96,8 @@ def mirrored():
         "xla": same_step(strategy, xla=True),
         "people": same_step(strategy, units=PERSON, physical_batch_size=4),
         "custom in scope": same_step(strategy, custom=True),
+        "one replica": same_step(tf.distribute.MirroredStrategy(["CPU:1"]), weight_decay=0.1),
+        "one device": same_step(tf.distribute.OneDeviceStrategy("CPU:1"), custom=True),
         "noise": noise(strategy),
     }
     plan = plan_of(2, 8)
@@ -126,7 +128,12 @@ def compare(strategy, folder, index):
     with strategy.scope():
         model = probe(plan, 21)
     rows = np.eye(21)[:: -1 if index else 1]
+    with strategy.scope():
+        misplaced = probe(plan, 21, ledger=tf_idp.Ledger() if index else None)
     return {
+        "no chief's ledger": refusal(
+            lambda: misplaced.fit(PoissonBatches((np.eye(21), Y[:, 0]), plan))
+        ),
         "plain": same_step(strategy),
         "people": same_step(strategy, units=PERSON, physical_batch_size=4),
         "noise": noise(strategy),

@@ -1,7 +1,9 @@
 """The kinds of data and of labels that `PoissonBatches` takes."""
 
+import traceback
 import unicodedata
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -153,3 +155,47 @@ def test_messages_do_not_list_private_values():
     with pytest.raises(ValueError, match="many values") as caught:
         PoissonBatches((X, Y), plan_for("a", "b"), [f"patient {i}" for i in range(6)])
     assert "patient" not in str(caught.value)
+
+
+def test_a_bad_label_is_reported_without_the_batch():
+    plan = open_plan(6)
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(2, "softmax")])
+    model.compile(tf_idp.IndividualizedDPKerasSGD(plan), "sparse_categorical_crossentropy")
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not fit.*Softmax") as caught:
+        model.fit(PoissonBatches((X, Y * 7777), plan), verbose=0)
+    assert "7777" not in "".join(traceback.format_exception(caught.value, limit=0))
+
+
+def test_the_first_record_cannot_round_the_others():
+    records, plan = [([0, 0], 0.0), *[([0.9, 0.9], 0.0)] * 5], open_plan(6)
+    with pytest.raises(TypeError, match="differ in type"):
+        updates(probe(plan, 2), PoissonBatches(records, plan))
+
+
+def test_the_physical_size_does_not_follow_the_real_counts():
+    """Kernels round by that size, and in INO rounding can reorder the other records."""
+    plan = open_plan(16, clips=1, steps=3, epochs=3)
+    model = probe(plan, 1)
+    for count in 11, 16, 17:
+        batches = PoissonBatches((np.ones((count, 1)), np.zeros(count)), plan)
+        assert updates(model, batches, rewind=True, epochs=1).tolist() == [[count]]
+    assert {size for _, size in model.optimizer._workshop.compiled._traces} == {16}
+
+
+@pytest.mark.parametrize("kind", ["keras", "tf"])
+def test_both_passes_of_a_large_batch_see_one_augmentation(kind, monkeypatch):
+    """The loss is the augmented value, so it shows in the weight that INO gives."""
+    monkeypatch.setattr("tf_idp.training.drawing._HELD_BYTES", 0)
+    generator, plan = keras.random.SeedGenerator(), open_plan(12, clips=1)
+
+    def transform(x, y):
+        draw = tf.random.uniform([]) if kind == "tf" else keras.random.uniform([], seed=generator)
+        return tf.concat([x, draw * x], 0) / 2, draw
+
+    importance = tf_idp.BetaTail(fraction=1, alpha=1, beta=1)
+    model = probe(plan, 24, importance=importance, physical_batch_size=3)
+    data = np.eye(12, dtype="float32"), np.zeros(12)
+    weights, weighted = updates(model, PoissonBatches(data, plan, transform=transform)).reshape(
+        2, 12
+    )
+    assert np.argsort(weighted / weights).tolist() == np.argsort(weights).tolist()

@@ -31,7 +31,9 @@ def assert_planned_noise(found):
     assert abs(found["correlation"]) < 0.035
 
 
-@pytest.mark.parametrize("case", ["plain", "physical", "xla", "people", "custom in scope"])
+@pytest.mark.parametrize(
+    "case", ["plain", "physical", "xla", "people", "custom in scope", "one replica", "one device"]
+)
 def test_two_replicas_take_the_step_of_one_device(mirrored, case):
     assert_same_step(mirrored[case])
     assert mirrored[case]["copies agree"]
@@ -88,6 +90,7 @@ def test_two_workers_take_the_step_of_one_device_with_the_planned_noise(tmp_path
         assert first[case]["together"] == second[case]["together"]
     assert_planned_noise(first["noise"])
     assert first["noise"] == second["noise"]
+    assert all("of worker 0" in each["no chief's ledger"] for each in (first, second))
     assert set(first["times drawn"]) == {1}
     assert all("workers differ in their records" in each["refusal"] for each in (first, second))
 

@@ -12,6 +12,7 @@ import tf_idp
 from tests.helpers import (
     MODES,
     flat_weights,
+    linear_loss,
     loop_over_records,
     open_plan,
     probe,
@@ -209,3 +210,19 @@ def test_varying_batches_are_traced_once_and_are_no_constants_to_xla(gradient_me
     inputs = piece, Settings(number, number, number), tf.zeros([1, 3, 4], tf.int32)
     parameters = step.experimental_get_compiler_ir(*inputs)(stage="hlo").split("->")[0]
     assert all(each in parameters for each in (f"f32[{size},7]", f"s32[{size},2]", "s32[1,3,4]"))
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_batch_that_overflows_is_ranked_by_the_same_losses(mode):
+    """These losses differ by rounding alone, and an overflow takes another trace."""
+    rng = np.random.default_rng(0)
+    base = rng.normal(0, 100, 784).astype("float32")
+    x = np.array([*(rng.permutation(base - base.mean()) for _ in range(16)), 0 * base])
+    plan = open_plan(16, clips=1, steps=2, epochs=2)
+    dense = layers.Dense(128, use_bias=False, kernel_initializer=keras.initializers.Constant(0.37))
+    model = keras.Sequential([keras.Input((784,)), dense])
+    model.compile(IndividualizedDPKerasSGD(plan, learning_rate=1.0), linear_loss, **MODES[mode])
+    batches = (PoissonBatches((x[:n], 1e3 * (np.arange(n) == 16)), plan) for n in (16, 17))
+    without, with_one = (updates(model, each, rewind=True, epochs=1) for each in batches)
+    assert np.linalg.norm(without) > 0.5
+    assert np.linalg.norm(with_one - without) < 1e-3

@@ -34,7 +34,15 @@ def as_column(values: Sequence[Any], leaf: tf.TensorSpec) -> NDArray[Any]:
         raise ValueError(
             f"The records differ in shape from the first one's {leaf.shape}. Pad them to one shape."
         )
-    return np.array(values, leaf.dtype.as_numpy_dtype)
+    if leaf.dtype == tf.string:
+        return np.array(values, object)
+    column, kind = np.array(values), leaf.dtype.as_numpy_dtype
+    if len(column) and not np.can_cast(column.dtype, kind):
+        raise TypeError(
+            f"The records differ in type from the first one's {leaf.dtype.name}, which would "
+            "change their values. Give all records the same types."
+        )
+    return column.astype(kind, copy=False)
 
 
 def rows_of(column: NDArray[Any], indices: Indices) -> NDArray[Any]:

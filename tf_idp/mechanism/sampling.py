@@ -72,10 +72,10 @@ def draw(members: Members, rates: NDArray[np.float64], stream: Stream) -> tuple[
     return indices[order], np.concatenate(groups)[order]
 
 
-def usual_capacity(members: Members, rates: NDArray[np.float64]) -> int:
+def usual_capacity(sizes: NDArray[np.float64], rates: NDArray[np.float64]) -> int:
     """A padded size that holds all but about one batch in a thousand."""
-    mean, variance = members.counts @ rates, members.counts @ (rates * (1 - rates))
-    return max(1, min(math.ceil(mean + 3 * math.sqrt(variance)), int(members.counts.sum())))
+    mean, variance = sizes @ rates, sizes @ (rates * (1 - rates))
+    return max(1, math.ceil(min(mean + 3 * math.sqrt(variance), sizes.sum())))
 
 
 def _successes(tosses: int, rate: float, stream: Stream) -> Indices:

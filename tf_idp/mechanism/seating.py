@@ -1,7 +1,8 @@
 """The places of a drawn batch in physical batches of one fixed size.
 
-Seats are random. Kernels can round differently from slot to slot, which could reorder nearly equal
-losses. With random seats, an added unit may be thought of as taking a free one, and no other moves.
+Kernels can round differently by the size of a batch and from slot to slot, which could reorder
+nearly equal losses. So the size follows from public numbers alone, and seats are random: an added
+unit may be thought of as taking a free one, and no other moves.
 A batch is never cut: one that is larger than usual gets more physical batches.
 """
 
@@ -43,10 +44,7 @@ def physical_shape(capacity: int, most: int, devices: int = 1) -> tuple[int, int
 
 
 def size_for_people(expected: float, most: int) -> int:
-    """A power of two, small enough that each width's last, half empty batch costs little.
-
-    It follows from public numbers alone, so how a person is processed depends on them alone.
-    """
+    """A power of two, small enough that each width's last, half empty batch costs little."""
     return 1 << (min(most, max(_LEAST_FOR_PEOPLE, int(expected / 4))).bit_length() - 1)
 
 

@@ -39,6 +39,11 @@ class Account:
         return any(run.seeded for run in self._ledger._runs.values())
 
     @property
+    def is_shared(self) -> bool:
+        """Whether the user gave it a ledger."""
+        return self._is_shared
+
+    @property
     def has_left_shared_ledger(self) -> bool:
         """Whether this is a copy of a model that had a shared ledger, and has none itself."""
         return self._was_shared and not self._is_shared and not self._is_follower

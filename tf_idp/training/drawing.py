@@ -1,5 +1,7 @@
 """Makes one worker's `Batch` for any step of a plan."""
 
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +12,13 @@ from tf_idp.mechanism import sampling, seating
 from tf_idp.mechanism.columns import handed_over
 from tf_idp.mechanism.noise import noise_source
 from tf_idp.mechanism.randomness import Entropy, Purpose
+from tf_idp.privacy.budgets import Group
 from tf_idp.privacy.plan import Plan, expected_batch_size
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.feed import Batch, Piece
 from tf_idp.training.replicas import Replicas
+
+_HELD_BYTES = 2**26  # Of a batch's examples. The rest are made when they are needed.
 
 
 class Drawer:
@@ -28,6 +33,7 @@ class Drawer:
         *,
         most: int,
         numbers: int,
+        is_ranked: bool,
     ) -> None:
         plan, devices = batches.plan, len(replicas.devices)
         self._source, self._maker, self._people = batches._source, batches._maker, batches._people
@@ -37,11 +43,18 @@ class Drawer:
         self._clip_norms = [_in_order(plan, phase.clip_norms) for phase in plan.phases]
         self._phase_ends = np.cumsum([phase.steps for phase in plan.phases])
         if self._people is None:
-            capacity = max(sampling.usual_capacity(self._members, each) for each in self._rates)
+            sizes = np.array([_roomy_size(g) for g in plan.groups.values()]) / replicas.workers
+            capacity = max(sampling.usual_capacity(sizes, each) for each in self._rates)
             self._pieces, self._size = seating.physical_shape(capacity, most, devices)
         else:
             expected = max(expected_batch_size(plan, phase) for phase in plan.phases)
             self._size = seating.size_for_people(expected / (devices * replicas.workers), most)
+        self._is_one_round = self._people is None and self._pieces == devices
+        leaves = tf.nest.flatten(self._maker.spec)
+        piece_bytes = self._size * sum(s.shape.num_elements() * s.dtype.size for s in leaves)
+        # INO's two passes must see the same augmentation, and `tf.random` cannot repeat its own.
+        must_hold = is_ranked and not self._maker.is_repeatable
+        self._held = math.inf if must_hold else max(devices, _HELD_BYTES // max(1, piece_bytes))
 
     def __call__(self, step: int) -> Batch:
         phase = int(np.searchsorted(self._phase_ends, step, side="right"))
@@ -63,11 +76,17 @@ class Drawer:
         ]
         slots = records, *seeds, seats.shares, np.append(clip_norms, 0.0)[seats.owners]
         noise = noise_source(self._entropy.stream(step, Purpose.NOISE), self._numbers)
+        makers = (functools.partial(self._piece, *each) for each in zip(*slots, strict=True))
+        pieces = [make() if index < self._held else make for index, make in enumerate(makers)]
         with tf.device("CPU"):
-            pieces = [self._piece(*each) for each in zip(*slots, strict=True)]
-            return Batch(step, phase, seats, pieces, clip_norms, handed_over(noise, tf.int32))
+            source = handed_over(noise, tf.int32)
+        return Batch(step, phase, seats, pieces, self._is_one_round, clip_norms, source)
 
-    def _piece(self, records: sampling.Indices, augmentation: Any, *rest: Any) -> Piece:
+    def _piece(self, *slots: Any) -> Piece:
+        with tf.device("CPU"):
+            return self._fetched(*slots)
+
+    def _fetched(self, records: sampling.Indices, augmentation: Any, *rest: Any) -> Piece:
         if self._source.size:
             columns = self._source.tensors(self._source.fetch(records))
         else:
@@ -75,6 +94,11 @@ class Drawer:
             columns = tuple(tf.zeros([len(records), *each.shape], each.dtype) for each in specs)
         examples = self._maker.examples(columns, augmentation, self._class_weight)
         return Piece(examples, *map(tf.constant, rest))
+
+
+def _roomy_size(group: Group) -> float:
+    """Noisy counts may be too low, and an overflow costs a second physical batch."""
+    return group.size * (1.0 if group.count is None else 1.2)
 
 
 def _in_order(plan: Plan, values: Mapping[Any, float]) -> Any:

@@ -54,6 +54,11 @@ class ExampleMaker:
         self._written = written
         self._many = None if transform is None else mapping.over_records(self._one)
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the same records and seeds always give the same examples."""
+        return not randomness.has_random_ops(self._one)
+
     def examples(
         self,
         columns: Sequence[tf.Tensor],

@@ -2,7 +2,8 @@
 
 import concurrent.futures
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,9 @@ class Batch:
     """All that is random in one step, on one worker.
 
     Attributes:
+        pieces: The physical batches; for those that memory is spared, what makes them. The first
+            is always there.
+        is_one_round: Whether a usual batch has one physical batch for each device. It is public.
         clip_norms: Each drawn unit's.
         noise: What `add_noise` takes.
     """
@@ -40,9 +44,18 @@ class Batch:
     step: int
     phase: int
     seating: Seating
-    pieces: list[Piece]
+    pieces: list[Any]
+    is_one_round: bool
     clip_norms: NDArray[np.float64]
     noise: tf.Tensor
+
+    def pieces_at(self, indices: Sequence[int]) -> Iterator[Piece]:
+        """Each is made while the one before it is in use."""
+        listed = [self.pieces[index] for index in indices]
+        with concurrent.futures.ThreadPoolExecutor(1, "tf_idp-feed") as thread:
+            started = (thread.submit(each) if callable(each) else each for each in listed)
+            for piece, _ in itertools.pairwise(itertools.chain(started, [None])):
+                yield piece if isinstance(piece, Piece) else piece.result()
 
 
 class Feed:

@@ -109,6 +109,8 @@ def _fit(
     if loop.replicas.workers > 1 and options["validation_data"] is not None:
         callbacks.insert(0, LocalValidation(options, loop.replicas))
         options["validation_data"] = None
+    if loop.replicas.workers > 1:
+        callbacks.append(team.StopTogether(loop.replicas))
     # Keras only counts this data set's elements; the batches come from `loop`.
     rows = tf.zeros(loop.replicas.workers * len(loop.replicas.devices))
     counter = tf.data.Dataset.from_tensors(rows).repeat(pace.longest_epoch)

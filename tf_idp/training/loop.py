@@ -1,6 +1,7 @@
 """Runs steps on the host: takes a batch, charges the ledger, then calls the compiled step."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -88,6 +89,7 @@ class Loop:
             replicas,
             most=optimizer._physical_batch_size or self._compiled.choice.physical_size,
             numbers=sum(variable.shape.num_elements() for variable in model.trainable_weights),
+            is_ranked=optimizer._importance is not None,
         )
         self._feed: Feed | None = None
         self._has_warned = False
@@ -113,7 +115,10 @@ class Loop:
                 "The private step was called inside a tf.function, or after its model was compiled "
                 "again. Call it from plain Python, and make a new one after each compile."
             )
-        self.replicas.outside_scope(self._take_step)
+        try:
+            self.replicas.outside_scope(self._take_step)
+        except tf.errors.InvalidArgumentError as error:
+            raise _without_values(error) from None
         drawn = self._tally.counts.numpy()[0]
         if drawn >= 256 or self.account.run.steps == self.account.plan.steps:
             self.warn_of_lost_records()
@@ -148,6 +153,18 @@ class Loop:
             self.admit()
             self._feed = Feed(self._drawer, self.account.run.steps, stop)
         return self._feed.take()
+
+
+def _without_values(error: tf.errors.InvalidArgumentError) -> tf.errors.InvalidArgumentError:
+    """TensorFlow's message may quote a whole batch of labels."""
+    node = re.search(r"(?:at node '?|\{\{node )([\w./-]+)", error.message)
+    return tf.errors.InvalidArgumentError(
+        None,
+        None,
+        f"A record does not fit {node[1] if node else 'the model, its loss or the transform'}. "
+        "Look for a label, id or text that is out of range. TensorFlow's own message is left out, "
+        "since it may quote private values; it is this error's __context__.",
+    )
 
 
 def _facts(optimizer: "PrivateOptimizer", batches: PoissonBatches) -> dict[str, Any]:

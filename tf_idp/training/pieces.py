@@ -29,22 +29,25 @@ class Device:
 
     def __init__(self, step: Step, name: str | None, piece: Piece) -> None:
         self.name, self._step, self._piece = name, step, _specs(piece)
+        self.losses: Any = None
+        self.add_alone: Any = None
         self._adders: dict[int, Any] = {}
         self.backward = self._traced(step.backward, self._piece)
         self.outcome, self._parts = _specs(self.backward.structured_outputs)
         self.zeros = self._traced(step.zeros)
         self.sums = _specs(self.zeros.structured_outputs)
 
-    @functools.cached_property
-    def losses(self) -> Any:
-        return self._traced(self._step.losses, self._piece)
+    def prepare(self, width: int, *, with_losses: bool) -> None:
+        """Traces what units of this width need."""
 
-    @functools.cached_property
-    def add_alone(self) -> Any:
-        def add(totals: Sums, gradient: Sums, clip_norm: Any, weight: Any) -> Sums:
+        def add_alone(totals: Sums, gradient: Sums, clip_norm: Any, weight: Any) -> Sums:
             return _plus(totals, self._step.clipped_alone(gradient, clip_norm, weight))
 
-        return self._traced(add, self.sums, self.sums, _NUMBER, _NUMBER)
+        self.adder(width)
+        if with_losses and self.losses is None:
+            self.losses = self._traced(self._step.losses, self._piece)
+        if width > self._piece.shares.shape[0] and self.add_alone is None:
+            self.add_alone = self._traced(add_alone, self.sums, self.sums, _NUMBER, _NUMBER)
 
     def adder(self, width: int) -> Any:
         """Adds a physical batch to some sums: clipped, or as it is if its unit is wider."""
@@ -97,17 +100,16 @@ class PiecewiseStep:
     def prepared(self, batch: Batch, settings: Settings) -> Callable[[Tally], Tally]:
         """Traces what this batch needs, which runs nothing. Returns the step."""
         shares = _dealt(batch.seating, len(self._devices))
-        # With one physical batch a device, its backward pass is kept while the ranking is made.
-        keeps = all(sum(map(len, share)) <= 1 for share in shares)
+        # Which trace gives the losses must not depend on what was drawn: it may round differently.
+        needs_losses = self._ranks and not batch.is_one_round
         for device, share in zip(self._devices, shares, strict=True):
             for job in share:
-                device.adder(int(batch.seating.widths[job[0]]))
-                _ = len(job) > 1 and device.add_alone, self._ranks and not keeps and device.losses
+                device.prepare(int(batch.seating.widths[job[0]]), with_losses=needs_losses)
         sums = [device.sums for device in self._devices]
         finish = self._finish.get_concrete_function(sums, settings, _specs(batch.noise))
 
         def run(tally: Tally) -> Tally:
-            kept: dict[int, Any] | None = {} if keeps else None
+            kept: dict[int, Any] = {}
             weights = self._ranked(batch, settings, shares, kept)
             tallies, penalty = [tally], self._penalty()
 
@@ -115,28 +117,31 @@ class PiecewiseStep:
                 with self._lock:
                     tallies[0] = self._log(tallies[0], *report, penalty)
 
-            work = functools.partial(_total, batch, weights, kept or {}, log)
+            work = functools.partial(_total, batch, weights, kept, log)
             finish(self._replicas.each(work, self._devices, shares), settings, batch.noise)
             return tallies[0]
 
         return run
 
     def _ranked(
-        self, batch: Batch, settings: Settings, shares: list[list[range]], kept: Any
+        self, batch: Batch, settings: Settings, shares: list[list[range]], kept: dict[int, Any]
     ) -> NDArray[np.float64]:
-        """Each slot's weight."""
+        """Each slot's weight. A device with one physical batch leaves its pass in `kept`."""
         seating = batch.seating
         if not self._ranks:
             return np.ones(seating.owners.shape)
         losses = np.zeros(seating.owners.shape)
 
         def look(device: Device, share: list[range]) -> None:
-            for index in (index for job in share for index in job):
-                if kept is None:
-                    losses[index] = device.losses(batch.pieces[index]).numpy()
-                else:
-                    kept[index] = device.backward(batch.pieces[index])
-                    losses[index] = kept[index][0].loss.numpy()
+            indices = [index for job in share for index in job]
+            for index, piece in zip(indices, batch.pieces_at(indices), strict=True):
+                if not batch.is_one_round:
+                    losses[index] = device.losses(piece).numpy()
+                    continue
+                passed = device.backward(piece)
+                losses[index] = passed[0].loss.numpy()
+                if len(indices) == 1:
+                    kept[index] = passed
 
         self._replicas.each(look, self._devices, shares)
         real, units = seating.shares > 0, len(batch.clip_norms)
@@ -157,8 +162,10 @@ def _total(
 ) -> Sums:
     """One device's sum."""
 
+    pieces = batch.pieces_at([index for job in share for index in job])
+
     def added(sums: Sums, index: int) -> Sums:
-        piece, add = batch.pieces[index], device.adder(int(batch.seating.widths[index]))
+        piece, add = next(pieces), device.adder(int(batch.seating.widths[index]))
         outcome, parts = kept.pop(index, None) or device.backward(piece)
         sums, finite = add(sums, piece, outcome.loss, parts, tf.constant(weights[index]))
         log(piece, outcome, finite)
@@ -170,8 +177,8 @@ def _total(
             totals = added(totals, job[0])
         else:
             gradient = functools.reduce(added, job, device.zeros())
-            clip_norm, weight = batch.pieces[job[0]].clip_norms[0], tf.constant(weights[job[0], 0])
-            totals = device.add_alone(totals, gradient, clip_norm, weight)
+            numbers = batch.clip_norms[batch.seating.owners[job[0], 0]], weights[job[0], 0]
+            totals = device.add_alone(totals, gradient, *map(tf.constant, numbers))
     return totals
 
 

@@ -18,7 +18,11 @@ from numpy.typing import NDArray
 
 from tf_idp.privacy.errors import PrivacyError
 
-_SUPPORTED = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy)
+_SUPPORTED = (
+    tf.distribute.OneDeviceStrategy,
+    tf.distribute.MirroredStrategy,
+    tf.distribute.MultiWorkerMirroredStrategy,
+)
 _Result = TypeVar("_Result")
 
 
@@ -132,15 +136,21 @@ class Mirrored(Replicas):
 
 def replicas_of(model: keras.Model) -> Replicas:
     strategy = model.distribute_strategy
-    if max(each.num_replicas_in_sync for each in (strategy, tf.distribute.get_strategy())) == 1:
+    if strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy():
         return Replicas()
     if not isinstance(strategy, _SUPPORTED):
         raise PrivacyError(
             f"{type(strategy).__name__} cannot rank and noise one batch over all its replicas. "
             "Use MirroredStrategy or MultiWorkerMirroredStrategy."
         )
+    if model.optimizer.gradient_accumulation_steps:
+        raise ValueError(
+            "Keras cannot accumulate gradients under a strategy. Plan a larger batch_size, which "
+            "also needs less noise, and pass physical_batch_size= to the optimizer."
+        )
     variables = [*model.trainable_weights, model.optimizer.variables[0]]
-    if not all(strategy.extended.variable_created_in_scope(v.value) for v in variables):
+    is_in_scope = all(strategy.extended.variable_created_in_scope(v.value) for v in variables)
+    if not (is_in_scope or isinstance(strategy, tf.distribute.OneDeviceStrategy)):
         raise ValueError(
             "The model or its optimizer was made outside the strategy. Make both, and compile, "
             "inside `with strategy.scope():`."

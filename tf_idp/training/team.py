@@ -13,6 +13,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 from tf_idp.privacy.account import Account
@@ -33,6 +34,19 @@ def refuse_disagreement(replicas: Replicas, facts: Mapping[str, Callable[[], byt
             )
 
 
+class StopTogether(keras.callbacks.Callback):
+    """Comes last. If a callback stops one worker, the others would wait for it for ever."""
+
+    def __init__(self, replicas: Replicas) -> None:
+        super().__init__()
+        self._replicas = replicas
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.model.stop_training = anyone(self._replicas, self.model.stop_training)
+
+    on_epoch_end = on_train_batch_end
+
+
 def anyone(replicas: Replicas, flag: bool) -> bool:
     return (
         flag if replicas.workers == 1 else bool(np.any(replicas.gathered(np.array([[flag, 0.0]]))))
@@ -44,7 +58,9 @@ def admit_together(replicas: Replicas, account: Account) -> None:
     if replicas.workers == 1:
         account.admit()
         return
-    furthest = int(np.max(replicas.gathered(np.array([[account.run.steps, 0.0]]))))
+    own = np.array([[account.run.steps, account.is_shared]], np.float64)
+    steps, have_ledgers = np.concatenate(replicas.gathered(own)).T
+    furthest = int(steps.max())
     if replicas.worker:
         answer = _from_chief(replicas, None)
         if "refusal" in answer:
@@ -53,6 +69,11 @@ def admit_together(replicas: Replicas, account: Account) -> None:
         account.follow(answer)
         return
     try:
+        if have_ledgers.any() and not account.is_shared:
+            raise PrivacyError(
+                "Another worker has a ledger, but only the chief's is charged. Pass ledger= to "
+                "the optimizer of worker 0."
+            )
         account.admit()
         if furthest > account.run.steps:
             account.skip_to(min(furthest, account.plan.steps))

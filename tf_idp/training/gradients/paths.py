@@ -9,7 +9,7 @@ from tf_idp.training.gradients.mapped import Mapped
 from tf_idp.training.gradients.routes import Unproven
 
 # Without `physical_batch_size`, a physical batch's written-out gradients hold at most this many.
-_MOST_NUMBERS = 2**28
+_MOST_NUMBERS, _MOST_RECORDS = 2**28, 2**14
 
 PerRecord = Batched | Mapped
 
@@ -50,4 +50,5 @@ def choose(forward: Forward, spec: Example, *, loss_scale: float, fast: bool) ->
         route = per_record.routes.get(index)
         weights.append((True, route.description) if route else (False, reasons[index]))
         numbers += route.numbers if route else variable.shape.num_elements()
-    return Choice(per_record, description, weights, max(1, _MOST_NUMBERS // max(1, numbers)))
+    size = min(max(1, _MOST_NUMBERS // max(1, numbers)), _MOST_RECORDS)
+    return Choice(per_record, description, weights, size)
