@@ -37,6 +37,9 @@ if TYPE_CHECKING:
         IndividualizedDPKerasSGD,
         make_keras_optimizer_class,
     )
+    from tf_idp.workflows.normalization import noisy_normalization
+    from tf_idp.workflows.tuning import tune
+    from tf_idp.workflows.validation import noisy_metrics
 
 __version__ = "0.1.0"
 
@@ -66,11 +69,14 @@ __all__ = [
     "group_budgets",
     "make_keras_optimizer_class",
     "make_train_step",
+    "noisy_metrics",
+    "noisy_normalization",
     "plot_plan",
     "read_budgets",
     "read_statement",
     "register_gradient_rule",
     "replace_batch_normalization",
+    "tune",
 ]
 
 _LAZY = {

@@ -96,8 +96,6 @@ def mirrored():
         "xla": same_step(strategy, xla=True),
         "people": same_step(strategy, units=PERSON, physical_batch_size=4),
         "custom in scope": same_step(strategy, custom=True),
-        "one replica": same_step(tf.distribute.MirroredStrategy(["CPU:1"]), weight_decay=0.1),
-        "one device": same_step(tf.distribute.OneDeviceStrategy("CPU:1"), custom=True),
         "noise": noise(strategy),
     }
     plan = plan_of(2, 8)
@@ -114,6 +112,14 @@ def mirrored():
     with strategy.scope():
         found["refusal"] = refusal(lambda: outside.fit(batches))
     print(json.dumps(found))
+
+
+def single():
+    """TensorFlow cannot have mirrored strategies of two sizes in one process."""
+    one_replica = same_step(tf.distribute.MirroredStrategy(["CPU:0"]), weight_decay=0.1)
+    print(
+        json.dumps([one_replica, same_step(tf.distribute.OneDeviceStrategy("CPU:0"), custom=True)])
+    )
 
 
 def worker(task, folder):

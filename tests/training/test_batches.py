@@ -161,7 +161,7 @@ def test_a_bad_label_is_reported_without_the_batch():
     plan = open_plan(6)
     model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(2, "softmax")])
     model.compile(tf_idp.IndividualizedDPKerasSGD(plan), "sparse_categorical_crossentropy")
-    with pytest.raises(tf.errors.InvalidArgumentError, match="not fit.*Softmax") as caught:
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"not fit.*Softmax") as caught:
         model.fit(PoissonBatches((X, Y * 7777), plan), verbose=0)
     assert "7777" not in "".join(traceback.format_exception(caught.value, limit=0))
 

@@ -31,9 +31,7 @@ def assert_planned_noise(found):
     assert abs(found["correlation"]) < 0.035
 
 
-@pytest.mark.parametrize(
-    "case", ["plain", "physical", "xla", "people", "custom in scope", "one replica", "one device"]
-)
+@pytest.mark.parametrize("case", ["plain", "physical", "xla", "people", "custom in scope"])
 def test_two_replicas_take_the_step_of_one_device(mirrored, case):
     assert_same_step(mirrored[case])
     assert mirrored[case]["copies agree"]
@@ -47,6 +45,11 @@ def test_two_replicas_validate_save_and_resume(mirrored):
     assert mirrored["spent"] == pytest.approx(1, abs=0.005)
     assert mirrored["resumed steps"] == 4
     assert "outside the strategy" in mirrored["refusal"]
+
+
+def test_strategies_of_one_replica():
+    for found in json.loads(run_python("from tests.training.replicated import *; single()")):
+        assert_same_step(found)
 
 
 def start_workers(folder, task):

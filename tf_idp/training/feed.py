@@ -53,8 +53,10 @@ class Batch:
         """Each is made while the one before it is in use."""
         listed = [self.pieces[index] for index in indices]
         with concurrent.futures.ThreadPoolExecutor(1, "tf_idp-feed") as thread:
-            started = (thread.submit(each) if callable(each) else each for each in listed)
-            for piece, _ in itertools.pairwise(itertools.chain(started, [None])):
+            started: Iterator[Any] = (
+                thread.submit(each) if callable(each) else each for each in listed
+            )
+            for piece, _ in itertools.pairwise(itertools.chain(started, listed[:1])):
                 yield piece if isinstance(piece, Piece) else piece.result()
 
 
