@@ -318,6 +318,17 @@ def test_the_work_of_a_step_does_not_depend_on_the_number_of_groups():
     assert calls(40) == calls(2)
 
 
+def test_a_pld_plan_runs_only_alone_and_only_on_its_own_budgets(path):
+    options = {"delta": 1e-5, "batch_size": 100, "steps": 20, "l2_norm_clip": 1, "method": "scale"}
+    plan, ledger = tf_idp.calibrate(GROUPS, accountant="pld", **options), Ledger()
+    account = take(Account(plan, ledger), 1)
+    with pytest.raises(BudgetExhaustedError, match="to itself"):
+        Account(make_plan(1), ledger).admit()
+    assert take(account, 19).epsilons() == plan.epsilons()
+    with pytest.raises(BudgetExhaustedError, match="would reach"):
+        Account(plan, Ledger(path)).admit()
+
+
 def test_the_logged_epsilon_is_never_below_the_exact_one_and_ends_at_it():
     account = take(Account(PLAN), 0)
     for step in range(100):
