@@ -32,7 +32,7 @@ def test_a_step_is_charged_before_it_changes_the_weights(monkeypatch):
         seen.append(model.optimizer.privacy_spent())
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(model.optimizer._workshop.compiled, "traced_for", lambda *_: crash)
+    monkeypatch.setattr(model.optimizer._workshop.compiled, "prepared", lambda *_, **__: crash)
     with pytest.raises(KeyboardInterrupt):
         train(model)
     with pytest.raises(KeyboardInterrupt):
