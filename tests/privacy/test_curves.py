@@ -11,6 +11,7 @@ from tests.privacy.test_pld import direct
 from tf_idp import Plan, calibrate
 from tf_idp.privacy import statement
 from tf_idp.privacy.budgets import NoisyCount
+from tf_idp.privacy.orders import GaussianSteps
 from tf_idp.privacy.plan import guarantees
 
 RATES = np.array([1e-6, 0.001, 0.01, 0.1, 0.5, 0.9])
@@ -97,3 +98,11 @@ def test_a_filter_is_bounded_by_its_order():
 def test_a_bad_rate_is_named(rate):
     with pytest.raises((ValueError, TypeError), match="false_positive_rate is"):
         open_plan(10).true_positive_rates(rate)
+
+
+def test_the_looser_limit_covers_the_count_of_a_group_that_is_left_out():
+    runs = (GaussianSteps(rate=0, noise_multiplier=1, steps=9),)
+    rows = [statement.Guarantee(name, 1, 1, 0.02, 1e-12, 0.02, runs) for name in range(13)]
+    stated = statement.to_data(rows, [])
+    reached = math.exp(0.02) * np.array(stated["false_positive_rates"])
+    assert np.all(stated["groups"][0]["true_positive_rates"] >= reached)

@@ -58,3 +58,13 @@ def test_out_of_its_reach_renyi_stands_in(noise, steps, delta):
     groups = {"a": Group(epsilon=math.inf, size=9)}
     phases = [Phase(steps, noise, 1, {"a": 0.1}, {"a": 1})]
     assert Plan(groups, delta, phases, "pld").epsilons() == Plan(groups, delta, phases).epsilons()
+
+
+@pytest.mark.parametrize(("steps", "delta"), [(1000, 1e-12), (10**6, 1e-10), (10**6, 1e-12)])
+def test_rounding_in_a_long_composition_never_lowers_epsilon(steps, delta):
+    phase = Phase(steps, 2 * math.sqrt(steps), 1, {"a": 1}, {"a": 1})  # One Gaussian of σ = 2.
+    plan = Plan({"a": Group(epsilon=9, size=9)}, delta, [phase], "pld")
+    exact = dp_accounting.get_epsilon_gaussian(2, delta)
+    assert exact <= plan.epsilons()["a"] <= 1.1 * exact
+    if delta == 1e-10:
+        assert plan.privacy_curve(exact)["a"] >= delta

@@ -34,7 +34,7 @@ def deltas(runs: pld.Runs, delta: float, count_epsilon: float, epsilons: Floats)
     losses = pld.distribution(runs)
     if losses is not None:
         tight = losses.get_delta_for_epsilon(np.minimum(points, _LARGEST_EXPONENT))
-        bound = np.minimum(bound, np.maximum(tight, pld.LEAST_DELTA))
+        bound = np.minimum(bound, np.maximum(tight + pld.rounding(runs), pld.LEAST_DELTA))
     return bound[places].reshape(epsilons.shape)
 
 

@@ -3,7 +3,9 @@
 Claim: `epsilon` is never below the true ε of steps that were all fixed beforehand.
 
 Argument: `dp_accounting` rounds pessimistically (Doroshenko et al., "Connect the dots", 2022), so
-any grid gives an upper bound. The Rényi bound is another, and the smaller of two bounds is one.
+any grid gives an upper bound in exact arithmetic. It composes n steps as the n-th power of a
+Fourier transform, which multiplies rounding errors by n, in either direction; `rounding` sets that
+much of δ aside. The Rényi bound is another bound, and the smaller of two bounds is one.
 
 Stored plans are checked again on loading, so the grid may be refined but never coarsened.
 """
@@ -21,13 +23,21 @@ Runs = tuple[GaussianSteps, ...]
 LEAST_DELTA, _MOST_STEPS, _MOST_EPSILON, _MOST_MULTIPLIER = 1e-12, 1_000_000, 500, 1e6
 _DEFAULT_INTERVAL = 1e-4  # That of `dp_accounting`.
 _MOST_POINTS = 100_000  # For one step.
+# Against a transform in extended precision, δ was off by up to 1e-16 for each step.
+_ROUNDING_IN_A_STEP = 1e-15
 
 
 @functools.lru_cache(maxsize=16384)
 def epsilon(runs: Runs, delta: float) -> float:
     renyi = epsilon_and_order(runs, delta)[0]
-    losses = distribution(runs) if delta >= LEAST_DELTA else None
-    return renyi if losses is None else min(renyi, float(losses.get_epsilon_for_delta(delta)))
+    usable = delta - rounding(runs)
+    losses = distribution(runs) if delta >= LEAST_DELTA and usable > 0 else None
+    return renyi if losses is None else min(renyi, float(losses.get_epsilon_for_delta(usable)))
+
+
+def rounding(runs: Runs) -> float:
+    """How far a δ of `distribution` may be below the true one, with a tenfold margin."""
+    return _ROUNDING_IN_A_STEP * sum(run.steps for run in costly(runs))
 
 
 def distribution(runs: Runs) -> Any:

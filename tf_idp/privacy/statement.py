@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tf_idp.privacy import curves, encoding
 from tf_idp.privacy.budgets import Group, Name, display, looks_empty, strictest_first
 from tf_idp.privacy.orders import Floats, GaussianSteps
-from tf_idp.privacy.renyi import epsilon_and_order
+from tf_idp.privacy.renyi import costly, epsilon_and_order
 
 if TYPE_CHECKING:
     from tf_idp.privacy.plan import Plan
@@ -233,7 +233,7 @@ def _attack_limits(guarantees: Sequence[Guarantee], accountant: str) -> Iterator
             )
             continue
         order = each.order
-        if each.runs is not None and accountant == "rdp":
+        if each.runs is not None and accountant == "rdp" and costly(each.runs):
             order = epsilon_and_order(each.runs, each.delta)[1]
         yield curves.true_positive_bounds(each.epsilon, each.delta, order, _FALSE_POSITIVE_RATES)
 
