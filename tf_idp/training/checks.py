@@ -49,15 +49,26 @@ def layer_findings(
 
 
 def adapted_findings(layers: Sequence[keras.Layer], public_layers: Collection[str]) -> list[str]:
-    public = {
-        id(inner) for layer in layers if layer.name in public_layers for inner in all_layers(layer)
+    declared = {
+        id(layer): layer
+        for layer in layers
+        if layer.name in public_layers and any(map(_is_adapted, all_layers(layer)))
     }
+    public = {id(inner) for layer in declared.values() for inner in all_layers(layer)}
+    # Names are unique only within one level of a model, and loaded models bring their own.
+    names = [layer.name for layer in declared.values()]
+    ambiguous = [
+        f"public_layers goes by name, and several layers are named {name!r}. Give each its own "
+        "name, and pass those whose statistics or vocabulary are public."
+        for name in sorted(set(names))
+        if names.count(name) > 1
+    ]
     # TextVectorization answers for the lookup layer inside it.
     texts = [layer for layer in layers if isinstance(layer, keras.layers.TextVectorization)]
     public |= {id(inner) for layer in texts for inner in all_layers(layer)[1:]}
-    return [
-        f"{_named(layer)} takes its statistics or vocabulary from adapt(), and would publish them "
-        "unprotected. Give it fixed values, or, if it was adapted on public data, pass "
+    return ambiguous + [
+        f"{_named(layer)} takes its {_source(layer)}, and would publish that unprotected. Give "
+        "it fixed values, or, if they come from public data, pass "
         f"public_layers=[{layer.name!r}] to the optimizer."
         for layer in layers
         if id(layer) not in public and _is_adapted(layer)
@@ -91,6 +102,12 @@ def traced_findings(forward: Forward, traced: Any, spec: Example) -> list[str]:
 def _named(layer: keras.Layer, *alike: keras.Layer) -> str:
     others = f", like {listed([each.name for each in alike])}," if alike else ""
     return f"{type(layer).__name__} {layer.name!r}{others}"
+
+
+def _source(layer: keras.Layer) -> str:
+    if hasattr(layer, "set_vocabulary"):
+        return "vocabulary from adapt(), a file or set_vocabulary()"
+    return "statistics from adapt()"
 
 
 def _problem(layer: keras.Layer) -> str | None:
