@@ -80,6 +80,29 @@ def test_a_ledger_is_created_planned_within_and_shown(run, tmp_path):
     assert "damaged" in run("ledger show l.json", status=2)
 
 
+def test_a_ledger_of_people_with_several_rows_needs_its_unit(run, tmp_path):
+    (tmp_path / "p.csv").write_text("id,epsilon\na,1\na,4\nb,4")
+    create = "ledger create --delta 1e-6 --public-counts --json"
+    assert "--unit person" in run(f"{create} l.json p.csv", status=2)
+    assert not (tmp_path / "l.json").exists()
+    for unit, sizes in ("person", [1, 1]), ("record", [1, 2]):
+        shown = json.loads(run(f"{create} {unit}.json p.csv --unit {unit}"))
+        assert (shown["unit"], [row["size"] for row in shown["groups"]]) == (unit, sizes)
+
+
+def test_planning_after_a_ledger_shows_no_count_that_it_has_not_paid_for(run, tmp_path):
+    (tmp_path / "p.csv").write_text("epsilon\n" + "1\n4\n" * 2000)
+    run("ledger create l.json p.csv --levels 1,4 --delta 1e-6")
+    refusal = run(f"plan p.csv --levels 1,4 --delta 1e-6 --after l.json {RUN}", status=1)
+    assert "Leave out the table" in refusal and "eps_1" not in refusal
+
+
+def test_a_delta_that_no_group_would_get_is_refused(run):
+    line = f"plan --group a:1:3000:1e-5 {RUN} --method scale --delta"
+    assert "has its own delta" in run(f"{line} 1e-8", status=2)
+    assert "1e-05" in run(f"{line} 1e-5")
+
+
 def test_the_statement_of_a_checkpoint_and_of_an_export(run, tmp_path):
     assert "own differential privacy guarantee" in run("statement", DATA / "checkpoint_v1.keras")
     assert "each record" in run("statement --unit person", DATA / "checkpoint_v1.keras", status=1)
@@ -120,6 +143,7 @@ def test_an_audit_decides_the_exit_status(run, monkeypatch, passed):
         (f"plan --group a:1:9:1e-6 {RUN}", "--batch-size is 256"),
         (f"plan {GROUPS} --delta 1e-6 {RUN} --sample-share 1", "Pass --method combined"),
         (f"plan absent.csv {RUN}", "absent.csv: No such file"),
+        (f"plan batch_size/method=a.csv {RUN}", " batch_size/method=a.csv: No such file"),
         (f"plan t.csv {RUN}", "with --epsilon-column."),
         ("ledger create l.json --delta 1e-6 absent.csv", "absent.csv: No such file"),
         ("statement t.csv --quiet", "unrecognized arguments: --quiet"),

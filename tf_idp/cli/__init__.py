@@ -22,10 +22,13 @@ exit status:
   1  refused to keep the privacy guarantee, or an audit failed
   2  bad arguments, or a file that is missing, ambiguous or damaged"""
 _INTERRUPTED = 130
-# The library's messages name keyword arguments, which are options here.
+# The library's messages name keyword arguments, which are options here. Users' paths and quoted
+# names may hold the same words.
 _KEYWORD = re.compile(
-    r"\b(sheet|epsilon_column|id_column|each_row|levels|between|public_counts|method|accountant)"
-    r"=(?:True|'(\w+)')?|\b(count_share|batch_size|sample_share|l2_norm_clip)\b"
+    r"(?<!\S)(?:"
+    r"(sheet|epsilon_column|id_column|each_row|levels|between|public_counts|method|accountant)"
+    r"=(?:True|'(\w+)')?|(count_share|batch_size|sample_share|l2_norm_clip)"
+    r")(?=[.,]?(?!\S))"
 )
 
 

@@ -2,16 +2,14 @@
 
 import argparse
 import dataclasses
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tf_idp.privacy.budgets import Group
-from tf_idp.privacy.errors import PrivacyWarning
 from tf_idp.privacy.grouping import group_budgets
 from tf_idp.storage import numerals
-from tf_idp.storage.budget_tables import read_budgets
+from tf_idp.storage.budget_tables import BudgetTable, read_budgets
 
 _OF_TABLES = ("sheet", "epsilon_column", "id_column", "each_row")
 _OF_PEOPLE = ("public_counts", "levels", "between", "count_share")
@@ -61,8 +59,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def given(options: argparse.Namespace) -> dict[str, Group] | None:
-    """The groups that the options describe; `None` if they name none."""
+def given(
+    options: argparse.Namespace, counted_by: Callable[[BudgetTable], Any]
+) -> dict[str, Group] | None:
+    """The groups that the options describe; `None` if they name none.
+
+    `counted_by` sees a table of people before it is counted, and returns the `units` for that.
+    """
     if options.table and options.group:
         raise ValueError("Got both a table and --group. Pass only one of the two.")
     if options.table is None:
@@ -75,15 +78,14 @@ def given(options: argparse.Namespace) -> dict[str, Group] | None:
     if table.groups:
         _refuse(options, _OF_PEOPLE, "a table in which a row is a person")
         return table.groups
-    if table.ids is not None and len(set(table.ids)) < len(table.ids):
-        warnings.warn(
-            "Some identifiers have several rows, so the sizes count people. Train with units=, "
-            "and give a ledger --unit person.",
-            PrivacyWarning,
-            stacklevel=1,
-        )
-    groups = group_budgets(table.epsilons, units=table.ids, **_chosen(options, _OF_PEOPLE))[0]
+    units = counted_by(table)
+    groups = group_budgets(table.epsilons, units=units, **_chosen(options, _OF_PEOPLE))[0]
     return {name: dataclasses.replace(group, delta=table.delta) for name, group in groups.items()}
+
+
+def has_repeats(table: BudgetTable) -> bool:
+    """Whether someone has several rows."""
+    return table.ids is not None and len(set(table.ids)) < len(table.ids)
 
 
 def delta_of(groups: Mapping[Any, Group], delta: float | None) -> float:
@@ -91,6 +93,11 @@ def delta_of(groups: Mapping[Any, Group], delta: float | None) -> float:
     own = [group.delta for group in groups.values() if group.delta]
     if delta is None and len(own) < len(groups):
         raise ValueError("Not every group has a delta. Pass one, such as --delta 1e-6.")
+    if delta is not None and len(own) == len(groups) and delta < min(own):
+        raise ValueError(
+            f"Every group has its own delta, so --delta {delta:g} would not hold for any. Leave it "
+            "out, or lower theirs."
+        )
     return min(own) if delta is None else delta
 
 

@@ -1,6 +1,7 @@
 """`tf-idp ledger`."""
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from tf_idp.cli import groups
 from tf_idp.cli.parts import Result, add_command
 from tf_idp.privacy import encoding, statement
 from tf_idp.privacy.budgets import display, strictest_first
+from tf_idp.storage.budget_tables import BudgetTable
 from tf_idp.storage.ledger import Ledger
 
 
@@ -32,8 +34,7 @@ def add_to(commands: Any) -> None:
     create.add_argument(
         "--unit",
         choices=["record", "person"],
-        default="record",
-        help="person if the data will be used with units= (default: record)",
+        help="person if the data will be used with units= (default: record, if no id repeats)",
     )
     groups.add_to(create)
 
@@ -43,11 +44,22 @@ def _create(options: argparse.Namespace) -> Result:
         raise ValueError(
             f"{options.path} exists, and a ledger is never replaced. Run tf-idp ledger show."
         )
-    chosen = groups.given(options)
+    chosen = groups.given(options, functools.partial(_counted_by, options))
     if not chosen:
         raise ValueError("There are no groups. Pass a table or --group.")
     delta = groups.delta_of(chosen, options.delta)
-    return _shown(Ledger(options.path, groups=chosen, delta=delta, unit=options.unit, create=True))
+    unit = options.unit or "record"
+    return _shown(Ledger(options.path, groups=chosen, delta=delta, unit=unit, create=True))
+
+
+def _counted_by(options: argparse.Namespace, table: BudgetTable) -> Any:
+    """The count must protect the ledger's unit, which can never be changed."""
+    if options.unit is None and groups.has_repeats(table):
+        raise ValueError(
+            f"Some identifiers have several rows in {options.table}. Pass --unit person, so that "
+            "a budget covers all of someone's rows, or --unit record if it covers only one."
+        )
+    return table.ids if options.unit == "person" else None
 
 
 def _show(options: argparse.Namespace) -> Result:

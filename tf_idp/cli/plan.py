@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import functools
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,9 @@ from tf_idp.cli import groups
 from tf_idp.cli.parts import Result, add_command, has_format
 from tf_idp.privacy import arguments
 from tf_idp.privacy.calibration import METHODS, calibrate
+from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.privacy.plan import plan_to_data
+from tf_idp.storage.budget_tables import BudgetTable
 from tf_idp.storage.files import write_atomically
 from tf_idp.storage.ledger import Ledger
 
@@ -72,7 +76,8 @@ def _run(options: argparse.Namespace) -> Result:
     if output and output.exists() and not _is_replaceable(output):
         raise ValueError(f"{output} exists and is no plan. Choose another --output.")
     ledger = Ledger(options.after) if options.after else None
-    chosen = groups.given(options) or (ledger.groups if ledger else None)
+    chosen = groups.given(options, functools.partial(_counted_by, options))
+    chosen = chosen or (ledger.groups if ledger else None)
     if not chosen:
         raise ValueError("There are no groups. Pass a table, --group or --after.")
     share = arguments.number("--share", options.share, "more than 0, up to 1", lambda v: 0 < v <= 1)
@@ -87,6 +92,21 @@ def _run(options: argparse.Namespace) -> Result:
     if output:
         write_atomically(output.resolve(), f"{plan.to_json()}\n".encode())
     return Result(str(plan), plan_to_data(plan))
+
+
+def _counted_by(options: argparse.Namespace, table: BudgetTable) -> Any:
+    if options.after and not options.public_counts:
+        raise PrivacyError(
+            f"Counting {options.table} again would show new sizes that {options.after} has not "
+            "paid for. Leave out the table and its options: the ledger has the groups."
+        )
+    if groups.has_repeats(table):
+        warnings.warn(
+            "Some identifiers have several rows, so the sizes count people. Train with units=.",
+            PrivacyWarning,
+            stacklevel=1,
+        )
+    return table.ids
 
 
 def _is_replaceable(path: Path) -> bool:
