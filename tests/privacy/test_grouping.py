@@ -195,3 +195,11 @@ def test_unused_budget_and_rough_sizes_warn():
 def test_bad_input_is_named(budgets, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         group_budgets(budgets, **options)
+
+
+def test_messages_that_depend_on_one_person_say_that_they_are_secret():
+    with pytest.warns(UserWarning, match="on offer.*as secret as the data") as caught:
+        group_budgets([1, 1.2345], levels=[1], public_counts=True)
+    with pytest.raises(ValueError, match=r"on offer.*as secret as the data") as raised:
+        group_budgets([1, 0.2345], levels=[1])
+    assert "234" not in f"{caught[0].message} {raised.value}"

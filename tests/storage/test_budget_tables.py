@@ -149,3 +149,8 @@ def test_without_openpyxl_the_extra_is_named(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(ImportError, match=r"tf-idp\[xlsx\]"):
         read(b"PK\x03\x04")
+
+
+def test_an_empty_first_budget_of_a_lone_column_is_an_error(read):
+    with pytest.raises(ValueError, match="row 2, column 'epsilon': the budget is empty"):
+        read('epsilon\n""\n4\n0.5\n')

@@ -38,6 +38,11 @@ _DECADE = (
 _LEAST_USE = 0.972
 _USUAL_RANGE, _WIDEST_RANGE = (0.01, 100.0), (1e-6, 1e6)
 _COUNT_SHARE = 0.02
+# One person can cause the messages that end so. A grid widened to fit them would publish that.
+_FROM_THE_OFFER = (
+    "Set between= or levels= to all that was on offer, never to what people chose: both are "
+    "published. This message is as secret as the data."
+)
 
 
 def group_budgets(
@@ -139,13 +144,13 @@ def _cells(budgets: Floats, grid: Floats) -> NDArray[np.intp]:
     cells = np.searchsorted(grid, budgets, "right") - 1
     if cells.min() < 0:
         raise ValueError(
-            f"Some budgets are below {grid[0]:g}, the lowest level. Lower it with between= or "
-            "levels=, or leave those people out of the data."
+            f"Some budgets are below {grid[0]:g}, the lowest level. Leave those people out of the "
+            f"data. {_FROM_THE_OFFER}"
         )
     if np.any(grid[cells] < _LEAST_USE * budgets):
         warnings.warn(
             "Some budgets are more than 3% above their group's, so part of them goes unused. "
-            "Widen between=, or add levels.",
+            + _FROM_THE_OFFER,
             PrivacyWarning,
             stacklevel=3,
         )

@@ -120,6 +120,7 @@ class _Columns:
         self.path, self._header, self._roles = path, table.header, roles
         self.cells: dict[str, list[Any]] = {role: [] for role in roles}
         self.numbers: list[int] = []
+        self.header_number = table.header_number
         self.is_lone = sum(not is_empty(cell) for cell in table.header) == 1
         wanted = [(self.cells[role], indices[0]) for role, indices in roles.items()]
         for number, row in table.rows:
@@ -220,9 +221,9 @@ def _groups(columns: _Columns) -> BudgetTable:
 
 def _people(columns: _Columns) -> BudgetTable:
     epsilons = np.array(columns.parsed("epsilon", columns.epsilon))
-    gaps = np.flatnonzero(np.diff(columns.numbers) > 1)
+    gaps = np.flatnonzero(np.diff(columns.numbers, prepend=columns.header_number) > 1)
     if columns.is_lone and len(gaps):  # Skipping it would give the later budgets to other people.
-        columns.numbers[gaps[0]] += 1
+        columns.numbers[gaps[0]] = columns.header_number + gaps[0] + 1
         raise columns.error("epsilon", gaps[0], _EMPTY_BUDGET)
     ids = np.array(columns.parsed("id", _text), object) if "id" in columns.cells else None
     deltas = columns.parsed("delta", columns.delta) if "delta" in columns.cells else [None]

@@ -30,6 +30,7 @@ class Table:
     """The rows below a header, without empty ones. Each is at least as long as the header."""
 
     header: Sequence[Any]
+    header_number: int
     rows: Iterator[Row]
 
 
@@ -139,4 +140,4 @@ def _below(start: int, header: Sequence[Any], rows: Iterable[Row], text: Path | 
                 )
             yield number, cells if len(cells) >= width else [*cells, *[None] * (width - len(cells))]
 
-    return Table(header[:width], checked())
+    return Table(header[:width], start, checked())
