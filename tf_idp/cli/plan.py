@@ -76,8 +76,8 @@ def _run(options: argparse.Namespace) -> Result:
     if output and output.exists() and not _is_replaceable(output):
         raise ValueError(f"{output} exists and is no plan. Choose another --output.")
     ledger = Ledger(options.after) if options.after else None
-    chosen = groups.given(options, functools.partial(_counted_by, options))
-    chosen = chosen or (ledger.groups if ledger else None)
+    given = groups.given(options, functools.partial(_counted_by, options))
+    chosen = given or (ledger.groups if ledger else None)
     if not chosen:
         raise ValueError("There are no groups. Pass a table, --group or --after.")
     share = arguments.number("--share", options.share, "more than 0, up to 1", lambda v: 0 < v <= 1)
