@@ -169,6 +169,15 @@ def test_it_runs_as_a_module_on_a_terminal_without_greek():
     assert b"usage: tf-idp audit" in printed.stdout
 
 
+def test_only_a_process_of_its_own_collects_less_garbage():
+    code = (
+        "import gc, sys\nfrom tf_idp.cli import main\nusual = gc.get_threshold()\n"
+        "main(['--version'])\nassert gc.get_threshold() == usual\n"
+        "sys.argv[1:] = ['--version']\nmain()\nprint(gc.get_threshold() > usual)"
+    )
+    assert run_python(code).splitlines()[-1] == "True"
+
+
 def test_it_starts_without_heavy_imports_and_needs_no_tensorflow():
     code = (
         "import sys\nfrom tf_idp.cli import main\n"

@@ -1,6 +1,8 @@
 """The `tf-idp` command. Only `audit` imports TensorFlow."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import re
@@ -34,6 +36,9 @@ _KEYWORD = re.compile(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
+    if arguments is None:  # The process is ours. Searching SciPy for garbage takes a sixth of it.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # Not every terminal has an ε.
