@@ -98,6 +98,7 @@ def test_a_plan_without_protection_has_nothing_to_refute():
     [
         ({"confidence": 95}, "between 0 and 1"),
         ({"canaries": 0}, "canaries is 0"),
+        ({"canaries": 10**9}, "Pass fewer canaries"),
         ({"ledger": tf_idp.Ledger()}, "Leave ledger= out"),
         ({"physical_batch_size": -1}, "physical_batch_size is -1"),
         ({"importanse": None}, "importanse"),

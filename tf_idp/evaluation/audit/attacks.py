@@ -66,12 +66,14 @@ def attack_model(
     digests, target = pool.digests(), pool.scores(model)
     _warn_of_overlap(digests, pool.is_member)
 
-    scores = {"loss": -np.nan_to_num(target.losses, nan=np.finfo(float).max)}
+    fit = lira.fit_statistic(target)
+    # In float32 many confident records have a loss of exactly 0. Their probabilities still differ.
+    scores = {"loss": np.nan_to_num(1e-12 * fit - target.losses, nan=-np.finfo(float).max)}
     if train_shadow is not None:
         path = None if folder is None else Path(folder)
         train, recipe = _guarded(train_shadow, model), recipe_of(model, plan, output)
         statistics, trained_on = shadow_results(pool, digests, train, count, path, recipe)
-        scores["lira"] = _lira(pool, lira.fit_statistic(target), statistics, trained_on)
+        scores["lira"] = _lira(pool, fit, statistics, trained_on)
 
     attacks: dict[Name, dict[str, roc.Attack]] = {name: {} for name in pool.groups}
     for name, rows in pool.groups.items():

@@ -61,18 +61,20 @@ def epsilon_from_scores(
     The scores must not depend on `included`, except through the mechanism's output.
     """
     trial = np.arange(len(scores)) % 4 == 0
-    threshold = _best_threshold(scores[trial], included[trial], level)
+    threshold = _best_threshold(scores[trial], included[trial], delta, level)
     guessed = included[~trial][scores[~trial] >= threshold]
     right = int(guessed.sum())
     return epsilon_from_guesses(right, len(guessed) - right, (~trial).sum(), prior, delta, level)
 
 
-def _best_threshold(scores: Array, included: Array, level: float) -> float:
+def _best_threshold(scores: Array, included: Array, delta: float, level: float) -> float:
+    """Any choice is valid. This one shuns a few lucky guesses, which δ alone could explain."""
     inside, outside = np.sort(scores[included]), np.sort(scores[~included])
     if len(inside) == 0:
         return math.inf
     right, wrong = (len(each) - np.searchsorted(each, inside) for each in (inside, outside))
-    return float(inside[np.argmax(least_rate(right, right + wrong, level))])
+    enough = right >= min(0.25, 20 * delta / level) * len(inside)
+    return float(inside[np.argmax(enough * least_rate(right, right + wrong, level / 1000))])
 
 
 def least_rate(hits: Array | int, trials: Array | int, level: float) -> Array:

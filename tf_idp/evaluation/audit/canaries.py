@@ -29,7 +29,7 @@ from tf_idp.evaluation.audit.noise import Noise, most_noise
 from tf_idp.evaluation.audit.rig import Rig
 from tf_idp.evaluation.audit.verdict import GroupAudit, PlanAudit
 from tf_idp.evaluation.metrics import Array, checked_confidence
-from tf_idp.privacy import arguments
+from tf_idp.privacy import arguments, limits
 from tf_idp.privacy.budgets import Name
 from tf_idp.privacy.errors import PrivacyWarning
 from tf_idp.privacy.plan import Plan, delta_of
@@ -37,6 +37,7 @@ from tf_idp.privacy.plan import Plan, delta_of
 # Measurements have so many samples that a small part of the level costs them little.
 _MEASURING_SHARE = 0.02
 _TOLERANCE = 1.002  # For the rounding of a record's term, which TensorFloat-32 takes to 0.1%.
+_FEWEST, _MOST = 16, 2**21  # Canaries of one group, and of all.
 
 
 def audit_plan(
@@ -64,7 +65,9 @@ def audit_plan(
     confidence = checked_confidence(confidence)
     rig = Rig.of(options)
     rig.optimizer(plan)  # Reports bad options before anything is derived from them.
-    count = _affordable(plan, rig) if canaries is None else arguments.count("canaries", canaries)
+    count = _affordable(plan, rig) if canaries is None else canaries
+    count = arguments.count("canaries", count, least=_FEWEST)
+    limits.require("canaries × groups", count * len(plan.groups), _MOST, "Pass fewer canaries.")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PrivacyWarning)  # They would be about made-up records.
         evidence = Evidence.of(Game.of(plan, rig, count), rig)
@@ -88,7 +91,9 @@ class Evidence:
     def of(cls, game: Game, rig: Rig) -> "Evidence":
         plans = game.plan, game.faint_plan()
         found = cls(game, Scores(game), Draws(game), Noise(plans[0]), Noise(plans[1]), [])
-        with tqdm(desc="Auditing", total=2 * game.plan.steps, unit=" steps", delay=3) as bar:
+        with tqdm(
+            desc="Auditing", total=2 * game.plan.steps, unit=" steps", delay=3, leave=False
+        ) as bar:
 
             def run(plan: Plan, canaries: Scores | Draws, noise: Noise) -> None:
                 def watch(phase: int, sums: list[Array]) -> None:
@@ -153,5 +158,5 @@ def _affordable(plan: Plan, rig: Rig) -> int:
     draws = 1 + 5 * sum(phase.steps * sum(phase.sample_rates.values()) for phase in plan.phases)
     count = min(3e7 / (weights * plan.steps), min(2e6, 2e3 * rig.physical_size) / draws)
     if rig.writes_gradients_out:  # Every record then costs as much as all the weights.
-        return int(np.clip(min(count, math.sqrt(2e9 / (weights * draws))), 16, 8192))
+        return int(np.clip(min(count, math.sqrt(2e9 / (weights * draws))), _FEWEST, 8192))
     return int(np.clip(count, 256, 8192))

@@ -109,11 +109,15 @@ def attack_section(report: AttackReport) -> list[str]:
         page.paragraph(_summary(report)),
         page.table(_rows(report)),
         page.image(report.plot(), "Each group's ROC curves, under the limit of its guarantee"),
+        page.paragraph(
+            "The left end of a curve rests on a few records, and can cross a limit by chance. "
+            "Judge by the intervals."
+        ),
     ]
 
 
 def _rows(report: AttackReport) -> list[list[str]]:
-    rows = [["group", "in / out", "attack", "AUC"]]
+    rows = [["group", "members / others", "attack", "AUC"]]
     rows[0] += [f"TPR at {100 * rate:g}% FPR" for rate in FALSE_POSITIVE_RATES]
     for name, found in report.attacks.items():
         lines = [
