@@ -106,3 +106,25 @@ def test_an_array_record_source(tmp_path):
     group = [0, 1, 0, 0, 1, 1, 0, 0]
     batches = PoissonBatches(ArrayRecordDataSource(paths), plan, group, transform=decode)
     assert updates(probe(plan, 8), batches).tolist() == [[1 - each for each in group]]
+
+
+@pytest.mark.slow
+def test_a_tfds_source_of_array_records(tmp_path, monkeypatch):
+    pytest.importorskip("array_record")
+    import tensorflow_datasets as tfds
+
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    rows = {"x": np.eye(40, dtype="float32"), "label": np.arange(40) % 2}
+    features = {"x": tfds.features.Tensor(shape=(40,), dtype=np.float32), "label": np.int64}
+    builder = tfds.dataset_builders.store_as_tfds_dataset(
+        "rows",
+        "1.0.0",
+        tfds.features.FeaturesDict(features),
+        {"train": tf.data.Dataset.from_tensor_slices(rows)},
+        data_dir=tmp_path,
+        file_format="array_record",
+    )
+    plan = open_plan({0: 20, 1: 20}, rates={0: 0, 1: 1})
+    source = builder.as_data_source("train")
+    batches = PoissonBatches(source, plan, lambda r: r["label"], transform=lambda r: (r["x"], 0.0))
+    assert updates(probe(plan, 40), batches).tolist() == [rows["label"].tolist()]
