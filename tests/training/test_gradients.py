@@ -10,7 +10,7 @@ from keras import layers, ops
 
 import tf_idp
 from tests.helpers import loop_over_records, open_plan, updates
-from tf_idp import IndividualizedDPKerasSGD, PoissonBatches
+from tf_idp import IndividualizedDPKerasSGD, PoissonBatches, PrivacyError
 from tf_idp.mechanism import lookups
 
 COUNT, CLIP = 5, 0.05
@@ -282,12 +282,22 @@ def test_every_keras_layer_with_weights_is_covered():
         if isinstance(kind, type) and issubclass(kind, keras.Layer) and kind is not keras.Layer:
             own = [base for base in kind.__mro__ if issubclass(base, keras.Layer)][:-1]
             if any("self.add_weight(" in inspect.getsource(base) for base in own):
-                for_other_back_ends = kind.__name__ in (
-                    "JaxLayer",
-                    "FlaxLayer",
-                    "TorchModuleWrapper",
-                )
-                assert kind in tested | refused or for_other_back_ends, kind
+                assert kind in tested | refused or issubclass(kind, layers.JaxLayer), kind
+
+
+def test_jax_and_flax_layers_are_refused():
+    class WithoutJax(layers.JaxLayer):
+        def build(self, shape):
+            pass
+
+        def call(self, x):
+            return x
+
+    model = keras.Sequential(
+        [keras.Input((2,)), WithoutJax(lambda inputs: inputs), layers.Dense(1)]
+    )
+    with pytest.raises(PrivacyError, match="compiled JAX function"):
+        compare(model, np.ones((COUNT, 2), "float32"), np.ones((COUNT, 1), "float32"))
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,11 @@ def _problem(layer: keras.Layer) -> str | None:
         return "mixes the records of a batch. Use augmentation that works on one record."
     if isinstance(layer, keras.layers.RNN) and layer.stateful:
         return "carries state from one record to another. Set stateful=False."
+    if isinstance(layer, keras.layers.JaxLayer):
+        return (
+            "runs a compiled JAX function, whose use of records and randomness cannot be checked. "
+            "Write it with Keras layers or keras.ops."
+        )
     return None
 
 
