@@ -35,12 +35,20 @@ def test_each_member_is_in_one_shard_and_keeps_its_group(shards, monkeypatch):
     group_of = np.random.default_rng(0).choice([0, 2, 3], 100, p=[0.8, 0.02, 0.18])
     members = sampling.Members.of(group_of, 5)
     assert members.indices.tolist() == np.argsort(group_of, kind="stable").tolist()
-    drawn = [
-        sampling.draw(members.shard(n, shards), np.ones(5), Stream(None)) for n in range(shards)
-    ]
+    parts = [members.shard(n, shards, Stream(np.random.PCG64(0))) for n in range(shards)]
+    drawn = [sampling.draw(each, np.ones(5), Stream(None)) for each in parts]
     records, groups = map(np.concatenate, zip(*drawn, strict=True))
     assert sorted(records) == list(range(100))
     assert (groups == group_of[records]).all()
+
+
+def test_members_get_their_shards_independently():
+    members, stream = sampling.Members.of(np.arange(12) % 2, 2), Stream(np.random.PCG64(0))
+    joined = np.zeros((3000, 12))
+    for row in joined:
+        row[members.shard(1, 3, stream).indices] = 1
+    assert joined.mean(0) == pytest.approx([1 / 3] * 12, abs=0.05)
+    assert np.abs(np.corrcoef(joined.T) - np.eye(12)).max() < 0.12
 
 
 def test_padding_holds_every_record_within_the_physical_size():

@@ -105,6 +105,12 @@ def test_a_full_disk_adds_no_version_and_harms_none(tmp_path):
     assert tf_idp.read_statement(first).verified
 
 
+def test_a_path_that_tensorflow_cannot_load_from_is_explained(tmp_path):
+    with pytest.raises(ValueError, match="brackets"):
+        tf_idp.export(small_model(small_plan()), tmp_path / "work [old]/model")
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_version_is_not_written_into_another(tmp_path):
     version = shutil.copytree(ROOT / "tests/data/export_v1", tmp_path / "1")
     with pytest.raises(ValueError, match="folder above"):

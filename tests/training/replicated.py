@@ -129,6 +129,16 @@ def worker(task, folder):
     write_atomically(Path(folder, f"result-{index}"), json.dumps(found).encode())
 
 
+def workers_of_records(strategy, index):
+    """The workers differ in their transform, so that each record's weight names its worker."""
+    plan = open_plan(64, steps=2, epochs=2)
+    with strategy.scope():
+        model = probe(plan, 64)
+    data = np.eye(64), np.zeros(64)
+    batches = PoissonBatches(data, plan, transform=lambda x, y: ((1 + index) * x, y))
+    return [(updates(model, batches, epochs=1)[0] - 1).tolist() for _ in range(2)]
+
+
 def compare(strategy, folder, index):
     plan = open_plan(21)
     with strategy.scope():
@@ -144,6 +154,7 @@ def compare(strategy, folder, index):
         "people": same_step(strategy, units=PERSON, physical_batch_size=4),
         "noise": noise(strategy),
         "refusal": refusal(lambda: model.fit(PoissonBatches((rows, np.zeros(21)), plan))),
+        "workers of records": workers_of_records(strategy, index),
         "times drawn": updates(model, PoissonBatches((np.eye(21), np.zeros(21)), plan))[0].tolist(),
     }
 

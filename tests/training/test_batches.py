@@ -1,5 +1,7 @@
 """The kinds of data and of labels that `PoissonBatches` takes."""
 
+import io
+import time
 import traceback
 import unicodedata
 
@@ -69,8 +71,9 @@ def test_labels_work_as_users_have_them(names, membership):
         DATASET.take(2).concatenate(DATASET.skip(2)).shuffle(6),
         DATASET.batch(4).unbatch().filter(lambda x, y: True),
         list(zip(X, Y, strict=True)),
+        tf.data.Dataset.sample_from_datasets([DATASET.take(2), DATASET.skip(2)], seed=1),
     ],
-    ids=["pandas", "lists", "tensors", "shuffled", "unbatched", "pairs"],
+    ids=["pandas", "lists", "tensors", "shuffled", "unbatched", "pairs", "mixed"],
 )
 def test_kinds_of_data(data):
     assert_grouped(PoissonBatches(data, plan_for(0, 1), lambda x, y: y))
@@ -90,8 +93,51 @@ def test_a_transform_may_branch_and_even_out_shapes():
 def test_a_step_reads_only_what_it_draws():
     source, plan = Records(1_000_000), open_plan(1_000_000, rates=2e-5, steps=3, epochs=1)
     batches = PoissonBatches(source, plan, transform=lambda record: (record["x"], record["y"]))
+    assert len(set(source.read)) <= 16
+    source.read.clear()
     drawn = updates(probe(plan, 6), batches).sum() / 9
-    assert drawn <= len(source.read) <= drawn + 4
+    assert drawn <= len(source.read) <= drawn + 3
+
+
+class Reader:
+    """A random-access source of six records, each from `read`."""
+
+    def __init__(self, read):
+        self.read = read
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return self.read(index), 0.0
+
+
+@pytest.mark.parametrize(
+    "draw", [np.random.random, np.random.default_rng(0).random, lambda: 1 + 0 * np.random.rand()]
+)
+def test_a_source_that_augments_is_refused(draw):
+    with pytest.raises(tf_idp.PrivacyError, match="augment in transform"):
+        PoissonBatches(Reader(lambda index: X[index] * draw()), open_plan(6))
+
+
+def test_a_source_may_refill_one_buffer():
+    plan, buffer = open_plan(6, clips=1), np.zeros(6, "float32")
+    source = Reader(lambda index: np.positive(X[index], out=buffer))
+    np.testing.assert_allclose(updates(probe(plan, 6), PoissonBatches(source, plan)), [[1] * 6])
+
+
+def test_a_source_may_seek_in_one_file(monkeypatch):
+    """The next batch and the later physical batches are read by different threads."""
+    monkeypatch.setattr("tf_idp.training.drawing._HELD_BYTES", 0)
+    plan, file = open_plan(6, clips=1, steps=4, epochs=1), io.BytesIO(X.tobytes())
+
+    def read(index):
+        file.seek(24 * index)
+        time.sleep(0.005)
+        return np.frombuffer(file.read(24), "float32")
+
+    found = updates(probe(plan, 6, physical_batch_size=2), PoissonBatches(Reader(read), plan))
+    np.testing.assert_allclose(found, np.ones((4, 6)))
 
 
 def batch_generator():
@@ -106,18 +152,28 @@ def batch_generator():
         (DATASET.batch(2), "batched"),
         (DATASET.batch(1, drop_remainder=True).map(lambda x, y: (x, y)).prefetch(1), "batched"),
         (batch_generator(), "batched"),
+        (list(DATASET.batch(2).as_numpy_iterator()), "batched"),
         (DATASET.repeat(), "endless"),
         (DATASET.repeat(2).shuffle(3), "repeats"),
         (DATASET.repeat().take(6), "repeats"),
         (DATASET.filter(lambda x, y: True).repeat(), "repeats"),
         (DATASET.flat_map(lambda *r: tf.data.Dataset.from_tensors(r).repeat(2)), "repeats"),
         (DATASET.concatenate(DATASET.map(lambda x, y: (-x, y))), "twice"),
+        (tf.data.Dataset.sample_from_datasets([DATASET, DATASET]), "twice"),
+        (tf.data.Dataset.sample_from_datasets([DATASET.repeat(2), DATASET.take(0)]), "repeats"),
+        (tf.data.Dataset.choose_from_datasets([DATASET], tf.data.Dataset.range(1)), "ends when"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_batched_and_repeated_data_are_refused(data, message):
     with pytest.raises(tf_idp.PrivacyError, match=message):
         PoissonBatches(data, open_plan(6))
+
+
+def test_a_pipeline_that_cannot_be_inspected_does_not_pass_in_silence(monkeypatch):
+    monkeypatch.setattr(tf.raw_ops, "DatasetToGraphV2", lambda **_: tf.constant(b""))
+    with pytest.warns(tf_idp.PrivacyWarning, match="could not be inspected"):
+        PoissonBatches(DATASET, open_plan(6))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import errno
 import io
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from tests.helpers import open_plan, probe, updates
 from tf_idp import PoissonBatches
+from tf_idp.mechanism import columns
 
 
 def test_memory_mapped_arrays_are_sampled_in_place_with_a_small_index(tmp_path):
@@ -28,6 +30,20 @@ def test_memory_mapped_arrays_are_sampled_in_place_with_a_small_index(tmp_path):
     (found,) = updates(probe(plan, 8), batches)
     assert found[0] == 0
     assert 800 < found[1] < 1200
+
+
+def test_the_fields_of_a_mapped_table_are_read_in_place_and_in_parallel(tmp_path, monkeypatch):
+    fields = [("flag", "i1"), ("word", "U2"), ("x", ">f4", 2)]
+    table = np.lib.format.open_memmap(tmp_path / "table.npy", "w+", fields, (200,))
+    plan, data = open_plan(200), {"word": table["word"], "x": table["x"]}
+    batches = PoissonBatches(
+        data, plan, transform=lambda r: (r["x"] * tf.cast(r["word"] == "é", tf.float32), 0.0)
+    )
+    table["word"][::2], table["x"] = "é", [1, 2]  # A copy would not have these.
+    pool = mock.Mock(wraps=columns._pool)
+    monkeypatch.setattr(columns, "_pool", pool)
+    assert updates(probe(plan, 2), batches).tolist() == [[100, 200]]
+    assert pool.call_count == 2
 
 
 def records():
@@ -69,7 +85,9 @@ def test_too_much_for_memory_names_the_remedy(monkeypatch, tmp_path):
     data = records().map(lambda r: (r["x"], 0.0))
     with pytest.raises(MemoryError, match="spool_dir="):
         PoissonBatches(data, open_plan(70))
-    assert PoissonBatches(data, open_plan(70), spool_dir=tmp_path)._source.size == 70
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
+    assert PoissonBatches(data, open_plan(70), spool_dir="~")._source.size == 70
 
 
 def test_bad_places_to_spool(monkeypatch, tmp_path):

@@ -140,13 +140,15 @@ def test_ids_from_a_shuffled_pipeline_and_a_statement_that_names_the_unit():
         (["secret", None], "missing id"),
         (pd.Series(["secret", None], dtype="string"), "missing id"),
         (["secret", " "], "missing id"),
+        (np.array(["secret", np.nan]), "missing id"),
+        (["secret", str(pd.NA)], "missing id"),
         (np.array([1, np.nan]), "missing id"),
         ([1.5, 2.5], "whole number"),
         (np.array([2**24, 2**24 + 1], "float32"), "last digits"),
         (["secret"], "1 entries, but the data has 2"),
         (lambda x, y: tf.random.uniform([], 0, 9, tf.int32), "random"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_unclear_ids_are_refused_without_being_shown(units, message):
     with pytest.raises((ValueError, tf_idp.PrivacyError), match=message) as caught:

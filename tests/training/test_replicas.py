@@ -86,8 +86,21 @@ def results(folder, workers):
     return [json.loads(path.read_text()) for path in paths]
 
 
-def test_two_workers_take_the_step_of_one_device_with_the_planned_noise(tmp_path):
-    first, second = results(tmp_path, start_workers(tmp_path, "compare"))
+@pytest.fixture(scope="module")
+def two_workers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers")
+    return results(folder, start_workers(folder, "compare"))
+
+
+def test_no_record_decides_the_worker_of_another(two_workers):
+    """By a fixed rule, one more record would move all after it to workers that may differ."""
+    first_fit, second_fit = two_workers[0]["workers of records"]
+    assert set(first_fit) == set(second_fit) == {0, 1}
+    assert first_fit != second_fit
+
+
+def test_two_workers_take_the_step_of_one_device_with_the_planned_noise(two_workers):
+    first, second = two_workers
     for case in "plain", "people":
         assert_same_step(first[case])
         assert first[case]["together"] == second[case]["together"]

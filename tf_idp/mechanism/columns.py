@@ -47,8 +47,8 @@ def as_column(values: Sequence[Any], leaf: tf.TensorSpec) -> NDArray[Any]:
 
 def rows_of(column: NDArray[Any], indices: Indices) -> NDArray[Any]:
     """`column[indices]`. From a file, scattered rows are read in parallel, and no others."""
-    if column.dtype.hasobject or not (column.flags.c_contiguous and column.flags.aligned):
-        return column[indices]  # `take` would copy the whole column first.
+    if column.dtype.hasobject:
+        return column[indices]
     rows, parts = _aligned((len(indices), *column.shape[1:]), column.dtype), 1
     if (mapped := _map_behind(column)) is not None:
         in_order = bool(np.all(np.diff(indices) == 1))
@@ -56,12 +56,23 @@ def rows_of(column: NDArray[Any], indices: Indices) -> NDArray[Any]:
         if sys.platform != "win32":
             with contextlib.suppress(OSError):
                 mapped.madvise(mmap.MADV_NORMAL if in_order else mmap.MADV_RANDOM)
-    # `take` releases the GIL, so page faults overlap. Its default mode would copy once more.
+
+    def read(share: Indices, into: NDArray[Any]) -> None:
+        """Both ways release the GIL, so page faults overlap."""
+        if column.flags.c_contiguous and column.flags.aligned:
+            column.take(share, 0, into, "clip")  # Its default mode would copy once more.
+        else:
+            into[...] = column[share]  # `take` would copy the whole column first.
+
     if parts <= 1:
-        return column.take(indices, 0, rows, "clip")
-    shares = zip(np.array_split(indices, parts), np.array_split(rows, parts), strict=True)
-    list(_pool().map(lambda share: column.take(share[0], 0, share[1], "clip"), shares))
+        read(indices, rows)
+    else:
+        list(_pool().map(read, np.array_split(indices, parts), np.array_split(rows, parts)))
     return rows
+
+
+def is_mapped(column: NDArray[Any]) -> bool:
+    return _map_behind(column) is not None
 
 
 def handed_over(array: NDArray[Any], dtype: tf.DType) -> tf.Tensor:

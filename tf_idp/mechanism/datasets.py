@@ -1,12 +1,14 @@
 """Refuses `tf.data` pipelines in which an element is not one record, occurring once."""
 
+import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_idp.mechanism import randomness
-from tf_idp.privacy.errors import PrivacyError
+from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 
 
 class UnfitDataError(PrivacyError, ValueError):
@@ -34,6 +36,14 @@ def refuse_unfit_pipeline(dataset: tf.data.Dataset, *, is_private: bool) -> None
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise UnfitDataError(f"The data set is endless. {_REPEATED}")
     whole = _graph_of(dataset)
+    if is_private and not whole.node:
+        warnings.warn(
+            "The data set's pipeline could not be inspected, as when it holds over 2 GB of arrays. "
+            "Make sure that it repeats no record and draws no seeded random numbers, or pass the "
+            "arrays themselves.",
+            PrivacyWarning,
+            stacklevel=4,
+        )
     if is_private and (ops := randomness.public_randomness(randomness.graph_nodes(whole))):
         raise UnfitDataError(
             f"The data set draws seeded random numbers ({', '.join(ops)}), so adding one record "
@@ -79,15 +89,25 @@ def _walk(graph: dict[str, Any], last: Any, *, unbatched: bool) -> None:
             raise UnfitDataError(BATCHED)
         if node.op.endswith("RepeatDataset") and _repeats(inputs):
             raise UnfitDataError(_REPEATED)
-        if node.op == "ConcatenateDataset" and _whole_sources(graph, inputs[0]) & _whole_sources(
-            graph, inputs[1]
-        ):
-            raise UnfitDataError(
-                "The data set is concatenated with a copy of itself, so each record occurs twice. "
-                "Pass it once, and augment in transform=."
-            )
+        if node.op == "DirectedInterleaveDataset":
+            if node.attr["stop_on_empty_dataset"].b:
+                raise UnfitDataError(
+                    "The data set ends when one of its parts does, so one record decides whether "
+                    "others are used. Join the parts with .concatenate(...): order does not matter."
+                )
+            inputs = inputs[1:]  # The first only chooses among the others.
+        if node.op in ("ConcatenateDataset", "DirectedInterleaveDataset"):
+            _refuse_copies([_whole_sources(graph, each) for each in inputs])
         unbatched = unbatched or node.op.startswith(_MAY_UNBATCH)
         pending += [(each, unbatched) for each in inputs if "Dataset" in each.op]
+
+
+def _refuse_copies(parts: Sequence[set[int]]) -> None:
+    if any(first & second for first, second in itertools.combinations(parts, 2)):
+        raise UnfitDataError(
+            "The data set is joined with a copy of itself, so each record occurs twice. Pass it "
+            "once, and augment in transform=."
+        )
 
 
 def _inputs(graph: dict[str, Any], node: Any) -> list[Any]:

@@ -21,6 +21,8 @@ from tf_idp.mechanism.sources import Source
 from tf_idp.privacy.budgets import Group, Name, label_key
 from tf_idp.privacy.errors import PrivacyError
 
+_MISSING = ("", "nan", "NaN", "None", "<NA>", "NaT")  # As `astype(str)` and NumPy spell it.
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class People:
@@ -80,7 +82,7 @@ def _refuse_unclear(ids: list[Any], dtype: np.dtype[Any]) -> None:
                 "units has floats so large that their last digits are lost. Pass the ids as "
                 "integers or text."
             )
-        if not (label_key(each) or "").strip():
+        if (label_key(each) or "").strip() in _MISSING:
             raise ValueError(
                 "units has a missing id, or one that is neither a whole number nor text. Every "
                 "record must name its person: fill it in, drop the record, or make ids text."

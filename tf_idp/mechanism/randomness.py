@@ -26,6 +26,7 @@ class Purpose(enum.IntEnum):
     AUGMENTATION = 1
     DROPOUT = 2
     NOISE = 3
+    SHARDING = 4
 
 
 @dataclasses.dataclass(frozen=True)

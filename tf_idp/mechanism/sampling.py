@@ -46,10 +46,16 @@ class Members:
             np.add.at(filled, ordered, kind(1))
         return cls(indices, counts)
 
-    def shard(self, number: int, shards: int) -> "Members":
-        """Every `shards`-th member. Each is in exactly one shard."""
-        ends = -(-(np.cumsum(self.counts, dtype=np.int64) - number) // shards)
-        return Members(self.indices[number::shards], np.diff(ends, prepend=0))
+    def shard(self, number: int, shards: int, stream: Stream) -> "Members":
+        """Gives each member to one shard, at random. All shards need equal streams."""
+        ends, counts = np.cumsum(self.counts, dtype=np.int64), np.zeros_like(self.counts)
+        parts = [self.indices[:0]]
+        for start in range(0, len(self.indices), _CHUNK):
+            draws = stream.uniform(min(_CHUNK, len(self.indices) - start))
+            places = start + np.flatnonzero(np.floor(draws * shards) == number)
+            parts.append(self.indices[places])
+            counts += np.bincount(np.searchsorted(ends, places, "right"), minlength=len(ends))
+        return Members(np.concatenate(parts), counts)
 
 
 def draw(members: Members, rates: NDArray[np.float64], stream: Stream) -> tuple[Indices, Indices]:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_idp.mechanism import pipelines
-from tf_idp.mechanism.columns import Columns, as_column, handed_over, progress, rows_of
-from tf_idp.mechanism.datasets import refuse_batched_shapes, refuse_unfit_pipeline
+from tf_idp.mechanism import pipelines, randomness
+from tf_idp.mechanism.columns import Columns, as_column, handed_over, is_mapped, progress, rows_of
+from tf_idp.mechanism.datasets import UnfitDataError, refuse_batched_shapes, refuse_unfit_pipeline
 from tf_idp.mechanism.sampling import Indices
 
-_CHUNK = 2048
+_CHUNK, _READ_TWICE = 2048, 16
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -69,10 +70,10 @@ class Source:
                 yield self.fetch(indices)
                 bar.update(len(indices))
 
-    def digest(self) -> bytes:
+    def digest(self, task: str) -> bytes:
         """Equal for two sources only if they have the same records in the same order."""
         found = hashlib.sha256()
-        for columns in self.chunks("Comparing the workers' data"):
+        for columns in self.chunks(task):
             for column in self.tensors(columns):
                 found.update(tf.io.serialize_tensor(column).numpy())
         return found.digest()
@@ -105,7 +106,11 @@ def open_source(
     if isinstance(data, list) and 0 < len(data) <= 3 and not isinstance(data[0], tuple):
         return _from_arrays(tuple(data))
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, str):
-        return _from_random_access(data)
+        source = _from_random_access(data)
+        if declared_size is not None:
+            refuse_batched_shapes(tf.nest.flatten(source.spec), source.size, declared_size)
+            _refuse_random_reads(source)
+        return source
     raise TypeError(
         f"data is a {type(data).__name__}. Pass a tuple (x, y) of arrays or pandas objects, an "
         "unbatched tf.data.Dataset, or a source from tfds.data_source."
@@ -181,11 +186,10 @@ def _as_arrays(value: Any, where: str) -> Any:
         raise TypeError(
             f"{where} is a {type(value).__name__}. Pass an array with one row a record."
         )
-    if array.dtype.kind in "biuf":
+    if array.dtype.kind in "biuf" or (array.dtype.kind in "US" and is_mapped(array)):
         return array
     if array.dtype.kind in "OUST" and all(isinstance(item, str | bytes) for item in array.flat):
-        texts = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
-        return np.array(texts, object).reshape(array.shape)
+        return _as_bytes(array)
     if array.dtype.kind == "O":
         try:
             if hasattr(value, "iloc"):
@@ -199,30 +203,61 @@ def _as_arrays(value: Any, where: str) -> Any:
     )
 
 
+def _as_bytes(array: NDArray[Any]) -> NDArray[Any]:
+    texts = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
+    return np.array(texts, object).reshape(array.shape)
+
+
 def _dtype_of(array: NDArray[Any]) -> tf.DType:
-    return tf.string if array.dtype.kind in "OUS" else tf.as_dtype(array.dtype)
+    return tf.string if array.dtype.kind in "OUS" else tf.as_dtype(_native(array.dtype))
+
+
+def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder()
 
 
 def _fetcher(columns: Sequence[Any]) -> Callable[[Indices], Columns]:
-    return lambda indices: [c(indices) if callable(c) else rows_of(c, indices) for c in columns]
+    def read(column: Any, indices: Indices) -> NDArray[Any]:
+        rows = column(indices) if callable(column) else rows_of(column, indices)
+        is_text = rows.dtype.kind in "US"
+        return _as_bytes(rows) if is_text else rows.astype(_native(rows.dtype), copy=False)
+
+    return lambda indices: [read(column, indices) for column in columns]
 
 
 def _from_random_access(source: Any) -> Source:
-    """Reads only the records that are asked for."""
+    """Reads only the records that are asked for.
+
+    A source may seek in one file or refill one buffer, and so mix up its records. So it serves one
+    thread at a time, and each record is copied before the next is read.
+    """
     if len(source) == 0:
         raise ValueError("The data source is empty. Check its split.")
     spec = _random_access_spec(source)
-    leaves = tf.nest.flatten(spec)
+    leaves, lock = tf.nest.flatten(spec), threading.Lock()
 
     def fetch(indices: Indices) -> Columns:
         distinct, inverse = np.unique(indices, return_inverse=True)
         keys = distinct.tolist()
         many = getattr(source, "__getitems__", None)
-        records = many(keys) if many else [source[key] for key in keys]
-        rows = [tf.nest.flatten(_plain(record)) for record in records]
+        with lock:
+            records = many(keys) if many else (source[key] for key in keys)
+            rows = [tf.nest.flatten(_plain(record)) for record in records]
         return [as_column([row[i] for row in rows], leaf)[inverse] for i, leaf in enumerate(leaves)]
 
     return Source(len(source), spec, fetch)
+
+
+def _refuse_random_reads(source: Source) -> None:
+    first = dataclasses.replace(source, size=min(source.size, _READ_TWICE))
+    digests = {first.digest("Checking the source")}
+    is_random = randomness.draws_in_python(lambda: digests.add(first.digest("Checking the source")))
+    if is_random or len(digests) > 1:
+        raise UnfitDataError(
+            "The data source draws random numbers, or gives another record each time, so adding "
+            "one record could change the others. Have it return records as they are stored, and "
+            "augment in transform=, where the draws are secret."
+        )
 
 
 def _random_access_spec(source: Any) -> Any:
@@ -249,4 +284,4 @@ def _plain(record: Any) -> Any:
         return {key: _plain(value) for key, value in record.items()}
     if isinstance(record, tuple):
         return tuple(map(_plain, record))
-    return np.asarray(record) if isinstance(record, list) else record
+    return np.array(record) if isinstance(record, list | np.ndarray) else record

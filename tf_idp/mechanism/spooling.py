@@ -22,12 +22,13 @@ Reader = Callable[[Indices], NDArray[Any]]
 
 
 def checked_folder(folder: str | os.PathLike[str]) -> Path:
-    if not Path(folder).is_dir():
+    path = Path(folder).expanduser()
+    if not path.is_dir():
         raise ValueError(
             f"spool_dir {os.fspath(folder)!r} is no folder. Create it, on a disk that may hold "
             "the private data."
         )
-    return Path(folder)
+    return path
 
 
 class Spool:

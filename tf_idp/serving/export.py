@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,11 @@ def export(
     )
     is_given = warmup is not None and not isinstance(warmup, bool)
     records = checked_records(warmup, specs) if is_given else None
+    if (is_given or warmup) and re.search(r"\[.+\]", str(root)):
+        raise ValueError(
+            f"TensorFlow takes the brackets in {root} for a pattern, so it cannot load a model "
+            "from there to try the warm-up requests. Choose another folder, or pass warmup=False."
+        )
 
     def write(folder: Path) -> None:
         archive.write_out(str(folder), verbose=False)

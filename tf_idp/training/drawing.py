@@ -14,6 +14,7 @@ from tf_idp.mechanism.noise import noise_source
 from tf_idp.mechanism.randomness import Entropy, Purpose
 from tf_idp.privacy.budgets import Group
 from tf_idp.privacy.plan import Plan, expected_batch_size
+from tf_idp.training import team
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.feed import Batch, Piece
 from tf_idp.training.replicas import Replicas
@@ -38,13 +39,14 @@ class Drawer:
         plan, devices = batches.plan, len(replicas.devices)
         self._source, self._maker, self._people = batches._source, batches._maker, batches._people
         self._class_weight, self._entropy, self._numbers = class_weight, entropy, numbers
-        self._members = batches._members.shard(replicas.worker, replicas.workers)
+        self._members = team.own_share(replicas, batches._members, entropy)
         self._rates = [_in_order(plan, phase.sample_rates) for phase in plan.phases]
         self._clip_norms = [_in_order(plan, phase.clip_norms) for phase in plan.phases]
         self._phase_ends = np.cumsum([phase.steps for phase in plan.phases])
         if self._people is None:
-            sizes = np.array([_roomy_size(g) for g in plan.groups.values()]) / replicas.workers
-            capacity = max(sampling.usual_capacity(sizes, each) for each in self._rates)
+            sizes = np.array([_roomy_size(g) for g in plan.groups.values()])
+            own_rates = [each / replicas.workers for each in self._rates]
+            capacity = max(sampling.usual_capacity(sizes, each) for each in own_rates)
             self._pieces, self._size = seating.physical_shape(capacity, most, devices)
         else:
             expected = max(expected_batch_size(plan, phase) for phase in plan.phases)

@@ -6,6 +6,10 @@ Argument: they have the same plan, settings and records in the same order, so th
 unit exactly once, and independent Poisson samples of the shards are a Poisson sample of the whole.
 The chief charges its ledger before it joins a step, and no step ends without the chief. The
 others keep a copy of its account, for their own checkpoints and statements.
+
+Workers may still compute differently: by their hardware, physical size, transform or class weights.
+So each unit's worker is an independent, secret draw, and an added unit moves no other. Dealt by
+position, all units after it would change workers, and with that their losses and gradients.
 """
 
 import hashlib
@@ -16,6 +20,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from tf_idp.mechanism.randomness import Entropy, Purpose, Stream
+from tf_idp.mechanism.sampling import Members
 from tf_idp.privacy.account import Account
 from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError
 from tf_idp.training.replicas import Replicas
@@ -32,6 +38,15 @@ def refuse_disagreement(replicas: Replicas, facts: Mapping[str, Callable[[], byt
                 "optimizer and all the records, in the same order and without shuffling: each "
                 "then samples from its own share."
             )
+
+
+def own_share(replicas: Replicas, members: Members, entropy: Entropy) -> Members:
+    """The units from which this worker samples."""
+    if replicas.workers == 1:
+        return members
+    key = entropy.stream(0, Purpose.SHARDING).words(8).view(np.uint32).tolist()
+    stream = Stream(np.random.PCG64DXSM(_from_chief(replicas, key)))
+    return members.shard(replicas.worker, replicas.workers, stream)
 
 
 class StopTogether(keras.callbacks.Callback):
