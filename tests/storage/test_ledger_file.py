@@ -386,3 +386,47 @@ def test_eight_processes_racing_to_create_and_spend_never_overspend(tmp_path):
     ran, steps = (tmp_path / "steps").stat().st_size, sum(charged(tmp_path / "ledger"))
     assert 280 <= ran <= steps
     assert direct(steps).get_epsilon(1e-5) <= 1
+
+
+def test_steps_taken_twice_count_also_once_the_run_has_skipped_as_many():
+    def phase(steps, noise):
+        return tf_idp.Phase(steps, noise, 100, {"all": 0.05}, {"all": 1.0})
+
+    plan = tf_idp.Plan({"all": Group(epsilon=1, size=1000)}, 1e-5, [phase(30, 1.7), phase(70, 99)])
+    first = take(Account(plan), 1)
+    second = Account(plan)
+    second.restore(Account.from_json(first.to_json().encode()))
+    first.restore(take(second, 0))
+    take(first, 29).restore(take(second, 29))
+    assert first.epsilons()["all"] > 1.1
+    with pytest.raises(BudgetExhaustedError, match="would reach"):
+        first.admit()
+
+
+@pytest.mark.parametrize("epsilons", [{"strict": 1, "relaxed": 0.9}, {"relaxed": 1, "strict": 1}])
+def test_a_plan_cannot_change_which_of_a_persons_groups_is_the_strictest(epsilons):
+    """Someone with records in both would spend as "relaxed" now, and as "strict" later."""
+    plan = make_plan(groups={name: Group(epsilon=e, size=1000) for name, e in epsilons.items()})
+    take(Account(plan, Ledger(groups=GROUPS, delta=1e-5, unit="record")), 1)
+    ledger = Ledger(groups=GROUPS, delta=1e-5, unit="person")
+    with pytest.raises(PrivacyError, match="'strict' to be stricter than 'relaxed'"):
+        Account(plan, ledger).admit()
+    take(Account(make_plan(groups=dict.fromkeys(GROUPS, GROUPS["strict"])), ledger), 1)
+
+
+def test_weights_from_elsewhere_cannot_overspend_the_file(path):
+    take(Account(make_plan(300), Ledger(path)), 300)
+    before = path.read_bytes()
+    with pytest.raises(BudgetExhaustedError, match="has not seen"):
+        take(Account(PLAN), 100).use_ledger(Ledger(path))
+    assert path.read_bytes() == before
+    take(Account(PLAN), 1).use_ledger(Ledger(path))
+    assert charged(path) == [300, 1]
+
+
+def test_the_file_never_grows_beyond_what_can_be_read(path, monkeypatch):
+    ledger = Ledger(path)
+    monkeypatch.setattr("tf_idp.privacy.limits.JSON_BYTES", path.stat().st_size + 100)
+    with pytest.raises(ValueError, match="takes no more"):
+        ledger._spend(Release("metrics", GROUPS, dict.fromkeys(GROUPS, 60.0), "record"))
+    assert ledger.epsilons() == Ledger(path).epsilons() == dict.fromkeys(GROUPS, 0)

@@ -265,3 +265,37 @@ def test_mistakes_in_the_set_up_cost_no_budget():
     with pytest.raises(TypeError, match="Encode the text"):
         model.fit(texts)
     assert model.optimizer.privacy_spent() == HALF
+
+
+LIFETIME = {"strict": Group(epsilon=3, size=32), "relaxed": Group(epsilon=12, size=32)}
+
+
+def test_a_plan_made_for_a_ledger_does_not_run_without_one():
+    plan = small_plan(after=Ledger(groups=LIFETIME, delta=1e-5))
+    model = small_model(plan)
+    with pytest.raises(tf_idp.PrivacyError, match="Pass ledger=ledger"):
+        train(model)
+    assert int(model.optimizer.iterations) == 0
+    train(small_model(plan, ledger=Ledger()))
+
+
+def test_a_finished_model_is_retrained_by_an_equal_plan_only_on_request(tmp_path):
+    ledger = Ledger(tmp_path / "l", groups=LIFETIME, delta=1e-5, create=True)
+    train(small_model(PLAN, ledger=ledger), 2).save_weights(tmp_path / "m.weights.h5")
+    resumed, model = small_model(PLAN, ledger=ledger), small_model()
+    for each in resumed, model:
+        each.load_weights(tmp_path / "m.weights.h5")
+    with pytest.raises(BudgetExhaustedError, match="All 8 steps"):
+        train(resumed)
+    model.compile(IndividualizedDPKerasSGD(PLAN, ledger=ledger), "mse")
+    train(model, 2)
+    assert [run.steps for run in Ledger(tmp_path / "l")._entries()] == [8, 8]
+
+
+def test_a_refused_compile_leaves_no_statement_that_forgets_the_weights(tmp_path):
+    ledger = Ledger(tmp_path / "l", groups=LIFETIME, delta=1e-5, create=True)
+    model = train(small_model(PLAN))
+    with pytest.raises(tf_idp.PrivacyError, match="lower budgets"):
+        model.compile(IndividualizedDPKerasSGD(PLAN, ledger=ledger), "mse")
+    with pytest.raises(tf_idp.PrivacyError, match="lower budgets"):
+        model.optimizer.privacy_statement()

@@ -153,3 +153,24 @@ def test_mistakes_cost_nothing(options, error, message):
             np.ones((1000, 1)), ledger, MEMBERSHIP, **{"bounds": (0, 1)} | options
         )
     assert not any(ledger.epsilons().values())
+
+
+@pytest.mark.filterwarnings("error::tf_idp.PrivacyWarning")
+def test_training_on_the_layer_without_its_ledger_warns():
+    ledger, plan = new_ledger(), small_plan(steps=1, epochs=None, method="uniform")
+    layer = tf_idp.noisy_normalization(np.ones((1000, 4)), ledger, MEMBERSHIP, bounds=(0, 1))
+    with pytest.raises(tf_idp.PrivacyWarning, match="statement leaves them out"):
+        small_model(plan, layer).fit(small_batches(plan), verbose=0)
+    groups = {name: Group(epsilon=0.5, size=32) for name in GROUPS}
+    plan = tf_idp.calibrate(
+        groups, delta=1e-5, batch_size=16, steps=1, l2_norm_clip=1, after=ledger
+    )
+    small_model(plan, layer, ledger=ledger).fit(small_batches(plan), verbose=0)
+
+
+def test_an_error_quotes_no_record():
+    data = np.ones((1000, 1)), np.full(1000, 4711)
+    metrics = {"picked": lambda y, predicted: keras.ops.take(predicted[0], y[0])}
+    with pytest.raises(Exception, match="A record does not fit") as caught:
+        tf_idp.noisy_metrics(identity(), data, new_ledger(), MEMBERSHIP, metrics=metrics)
+    assert "4711" not in str(caught.value)

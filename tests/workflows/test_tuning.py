@@ -128,6 +128,11 @@ def test_a_score_on_private_data_has_the_noise_that_is_charged(monkeypatch):
 
 def test_what_would_reveal_or_link_trials_is_refused_for_free():
     ledger, shared = new_ledger(), keras.layers.Dense(2, name="shared")
+    backbone = keras.layers.Dense(2, name="backbone")
+
+    def fine_tuning(plan, is_trainable):
+        backbone.trainable = is_trainable
+        return small_model(plan, backbone)
 
     def charging(model):
         return tf_idp.noisy_metrics(model, small_data(), ledger, MEMBERSHIP)["strict"]["accuracy"]
@@ -139,8 +144,40 @@ def test_what_would_reveal_or_link_trials_is_refused_for_free():
         ({"score": charging}, PrivacyError, "within a trial"),
         ({"share": 0.05}, tf_idp.BudgetExhaustedError, "Raise share"),
         ({"mean_trials": 0.5}, ValueError, "mean_trials"),
+        ({"build": fine_tuning, "candidates": [False, True]}, PrivacyError, "same trainable"),
+        ({"delta": 1e-5}, TypeError, "delta from the ledger"),
         ({"score": None}, ValueError, "exactly one"),
     ]:
         with pytest.raises(error, match=message):
             tune(ledger, **options)
     assert not ledger._events
+
+
+def test_a_candidate_that_was_not_rehearsed_cannot_train_the_winners_layers(monkeypatch):
+    backbone, drawn = keras.layers.Dense(2, name="backbone"), iter([False, True])
+    backbone.build((None, 4))
+    before = backbone.get_weights()
+
+    def fine_tuning(plan, is_trainable):
+        backbone.trainable = is_trainable
+        return small_model(plan, backbone)
+
+    with_trials(monkeypatch, 2)
+    monkeypatch.setattr(tuning, "_MOST_REHEARSED", 1)
+    monkeypatch.setattr(tuning.secrets, "choice", lambda _: next(drawn))
+    tune(new_ledger(), fine_tuning, [False, True])
+    np.testing.assert_equal(backbone.get_weights(), before)
+
+
+def test_a_record_that_makes_one_candidate_fail_ends_the_search(monkeypatch):
+    def build(plan, words):
+        embedding = keras.layers.Embedding(words, 1)
+        model = keras.Sequential([keras.Input((), dtype="int32"), embedding])
+        model.compile(tf_idp.IndividualizedDPKerasSGD(plan), "mse")
+        return model
+
+    drawn, data = iter([9, 5]), (np.array([0] * 63 + [7]), np.zeros(64))
+    with_trials(monkeypatch, 2)
+    monkeypatch.setattr(tuning.secrets, "choice", lambda _: next(drawn))
+    with pytest.raises(RuntimeError, match="A record does not fit"):
+        tf_idp.tune(build, [9, 5], data, new_ledger(), MEMBERSHIP, metric="accuracy", **PLAN)

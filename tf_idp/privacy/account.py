@@ -59,6 +59,9 @@ class Account:
     def has_spent(self) -> bool:
         return bool(self._ledger._runs or self._ledger._events)
 
+    def covers(self, event_id: str) -> bool:
+        return event_id in self._ledger._events
+
     def epsilon(self, name: Name) -> float:
         """For the logs of each step. Before the last it may be a trace above `epsilons`."""
         return self._ledger._epsilon(name, quick=self.run.steps < self.plan.steps)
@@ -82,7 +85,7 @@ class Account:
 
     def admit(self) -> None:
         """Raises unless the rest of the plan may run. It may move the run past lost steps."""
-        self._require_its_file()
+        self._require_its_ledger()
         self._require_a_step()
         run_id = self._ledger._open(self.run, may_adopt=self.run.steps == 0)
         if run_id != self._unstarted.id:
@@ -92,7 +95,7 @@ class Account:
     def charge(self, step: int, *, seeded: bool, secure: bool = False) -> None:
         """Charges step number `step`, counted from 0, which must be the next one."""
         with LOCK:
-            self._require_its_file()
+            self._require_its_ledger()
             self._require_a_step()
             if step != self.run.steps:
                 raise PrivacyError(
@@ -147,21 +150,23 @@ class Account:
         """Takes over what a model or its layers spent under another optimizer.
 
         With `join`, a fresh account goes on in the earlier one's ledger, so that each sees the
-        other's later steps. A ledger that the user shared is always kept.
+        other's later steps. A ledger that the user shared is always kept. An account that was given
+        one starts a new run if the earlier one is over, also by an equal plan.
         """
+        is_new_run = self._is_shared and earlier.run.steps >= earlier.plan.steps
         is_fresh = join and earlier.has_spent and not self.has_spent
         if not (self._is_shared or self._is_follower) and (earlier._is_shared or is_fresh):
             earlier._ledger._absorb(self._ledger)
             self._ledger, self._is_shared = earlier._ledger, earlier._is_shared
-        self.restore(earlier)
+        self.restore(earlier, resume=not is_new_run)
 
-    def restore(self, stored: "Account") -> None:
+    def restore(self, stored: "Account", *, resume: bool = True) -> None:
         """Adds what a checkpoint had spent, and goes on with its run if the plan is the same."""
         self._ledger._absorb(stored._ledger)
         self._was_shared |= stored._was_shared
         self._was_in_file |= stored._was_in_file or stored._ledger._is_in_file
         is_free = self.run.steps == 0 or (self._is_adopted and stored.run.steps > 0)
-        if is_free and stored.run.id != self.run.id and stored.plan == self.plan:
+        if resume and is_free and stored.run.id != self.run.id and stored.plan == self.plan:
             self.close(interrupted=True)
             self._unstarted = dataclasses.replace(self._unstarted, id=stored.run.id)
             self._is_adopted = False
@@ -224,11 +229,17 @@ class Account:
         self._ledger._charge(run.extended(self._stretch, stop), self._stretch)
         self._is_adopted = False
 
-    def _require_its_file(self) -> None:
+    def _require_its_ledger(self) -> None:
         if self._was_in_file and not (self._ledger._is_in_file or self._is_follower):
             raise PrivacyError(
                 "These weights were trained under a ledger file, which must see every further "
                 "step. Before training, call model.optimizer.use_ledger(tf_idp.Ledger(path))."
+            )
+        if self.plan._needs_ledger and not (self._is_shared or self._is_follower):
+            raise PrivacyError(
+                "This plan was calibrated with after=ledger, but the optimizer has no ledger, so "
+                "the run would not be charged there. Pass ledger=ledger to the optimizer, or for "
+                "public or made-up data ledger=tf_idp.Ledger()."
             )
 
     def _require_a_step(self) -> None:
@@ -236,5 +247,5 @@ class Account:
             raise BudgetExhaustedError(
                 f"All {self.plan.steps} steps of the plan have run, so its privacy budget is "
                 "spent. Export the model as it is. To train for longer, calibrate with more "
-                "epochs from the start, or train a new model within a shared tf_idp.Ledger."
+                "epochs from the start, or compile again with a tf_idp.Ledger that has room."
             )

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +12,9 @@ from tf_idp.privacy.allowance import Allowance
 from tf_idp.privacy.balanced import DEFAULT_BALANCE, balanced
 from tf_idp.privacy.budgets import Group, Name, checked_groups, listed, looks_empty, strictest_first
 from tf_idp.privacy.errors import PrivacyWarning
+from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.plan import Phase, Plan, checked_accountant
 from tf_idp.privacy.targets import Target, targets_of
-
-if TYPE_CHECKING:
-    from tf_idp.privacy.ledger import Ledger
 
 METHODS = ("balanced", "uniform", "sample", "scale", "combined")
 
@@ -31,7 +29,7 @@ def calibrate(
     steps: int | None = None,
     method: str = "balanced",
     accountant: str = "rdp",
-    after: "Ledger | None" = None,
+    after: Ledger | None = None,
     balance: float | None = None,
     sample_share: float | None = None,
 ) -> Plan:
@@ -48,7 +46,7 @@ def calibrate(
         method: `"balanced"`, `"uniform"`, `"sample"`, `"scale"` or `"combined"`.
         accountant: `"rdp"`, or `"pld"`, which is slower and needs less noise.
         after: A ledger. The plan then also fits what each group has left in it, and leaves out a
-            group that has nothing left.
+            group that has nothing left. Pass the ledger to the optimizer too.
         balance: For `"balanced"`: from 0 (best overall) to 1 (protect the worst-off group). The
             default is 0.5.
         sample_share: For `"combined"`: from 0 (Scale) to 1 (Sample). The default is 0.5.
@@ -80,12 +78,13 @@ def calibrate(
     )
     phases = [_for_all(groups, each) for each in _phases(request, method, balance, sample_share)]
     plan = Plan(groups, delta, phases, accountant, epochs=epochs)
+    object.__setattr__(plan, "_needs_ledger", isinstance(after, Ledger))
     for concern in _concerns(plan, request, method):
         _warn(concern)
     return plan
 
 
-def _allowances(ledger: "Ledger | None") -> Mapping[Name, Allowance]:
+def _allowances(ledger: Ledger | None) -> Mapping[Name, Allowance]:
     if ledger is not None and not hasattr(ledger, "_allowances"):
         raise TypeError(f"after is {ledger!r}. Pass a tf_idp.Ledger.")
     return {} if ledger is None else ledger._allowances()

@@ -7,7 +7,8 @@ Argument: the ledger is a Rényi filter (Feldman and Zrnic, "Individual privacy 
 Rényi filter", 2021). Each group's budget and Rényi order are fixed before the first step, from
 public numbers. A step or event is admitted only if the group's total divergence at that order still
 converts to at most its budget. Choosing the best order afterwards, as `epsilons` does, is a
-guarantee only for plans that were all fixed in advance.
+guarantee only for plans that were all fixed in advance. Each member must stay in one group. For a
+person whose records name several, that needs every plan to agree on which is the strictest.
 
 A ledger without declared budgets takes its first plan's, and admits that one run on the plan's own
 guarantee. If the plan was accounted by privacy loss distributions, it may not fit the filter, and a
@@ -304,6 +305,8 @@ def check(terms: Terms, entries: Collection[Entry]) -> None:
     for each in entries:
         _check_unit(terms.unit, each.unit)
         check_groups(terms.budgets, each.groups)
+        if isinstance(each, Run) and each.unit == "person":
+            _check_ranking(terms.budgets, budgets_of(each.plan))
     if _own_plan(terms, entries):
         return
     if not terms.is_declared and any(
@@ -337,6 +340,22 @@ def check_groups(recorded: Collection[Name], used: Collection[Name]) -> None:
             f"{listed(recorded)}. Regrouping people does not reset what they have spent. Plan "
             "with the recorded groups."
         )
+
+
+def _check_ranking(recorded: Mapping[Name, Group], used: Mapping[Name, Group]) -> None:
+    """A person counts in the strictest group that their records name, or the first of equals."""
+
+    def ranked(groups: Mapping[Name, Group]) -> list[Name]:
+        return sorted(groups, key=lambda name: (groups[name].epsilon, groups[name].delta))
+
+    for wanted, found in zip(ranked(recorded), ranked(used), strict=True):
+        if wanted != found:
+            raise PrivacyError(
+                f"The ledger takes {wanted!r} to be stricter than {found!r}, and this plan the "
+                "reverse, so someone with records in both would change groups and spend both "
+                "budgets. List the groups in the ledger's order, and give none a smaller ε or δ "
+                "than a stricter one has: the same part of each lifetime ε will do."
+            )
 
 
 def _check_unit(recorded: str | None, used: str) -> None:

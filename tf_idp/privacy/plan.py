@@ -85,6 +85,7 @@ class Plan:
     phases: tuple[Phase, ...]
     accountant: str
     epochs: float = dataclasses.field(compare=False)
+    _needs_ledger = False  # Set by `calibrate(after=)`, on that object alone.
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """The charged steps of one plan, over all copies of the model that trains by it."""
 
 import dataclasses
+import itertools
 import secrets
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -48,7 +49,9 @@ class Run:
 
     @property
     def has_forked(self) -> bool:
-        return self.steps > max((each.stop for each in self.stretches.values()), default=0)
+        """Whether a step was taken twice. Skipping later ones does not make up for that."""
+        ordered = sorted(self.stretches.values(), key=lambda each: each.start)
+        return any(one.stop > following.start for one, following in itertools.pairwise(ordered))
 
     def extended(self, stretch: str, stop: int) -> "Run":
         """With the steps from the next one up to `stop` added. `stretch` is new, or ends here."""

@@ -23,7 +23,7 @@ from typing import Any
 from tf_idp.privacy import ledger as memory
 from tf_idp.privacy.allowance import Allowance
 from tf_idp.privacy.budgets import Group, Name, listed
-from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
+from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError, PrivacyWarning
 from tf_idp.privacy.events import Entry, Event
 from tf_idp.privacy.ledger import LOCK
 from tf_idp.privacy.runs import Run, new_id
@@ -191,9 +191,14 @@ class _FileLedger(Ledger):
                 self._close(run.id, interrupted=False)
 
     def _spend(self, event: Event) -> None:
-        with self._transaction():
-            self._shorten()
-            super()._spend(event)
+        with LOCK:
+            try:
+                with self._transaction():
+                    self._shorten()
+                    super()._spend(event)
+            except BaseException:
+                self._events.pop(event.id, None)  # If it reached the file, it is read back.
+                raise
 
     def _absorb(self, other: memory.Ledger) -> None:
         """Refuses what would leave the file, which is for life, unfit for use."""
@@ -211,7 +216,27 @@ class _FileLedger(Ledger):
                     "and they keep them. Train with the ledger from the first step on."
                 )
             with self._transaction():
+                self._require_room_for(other)
                 super()._absorb(other)
+
+    def _require_room_for(self, other: memory.Ledger) -> None:
+        joined = {each.id: each for each in self._entries()}
+        for entry in [*other._events.values(), *other._runs.values()]:
+            known = joined.setdefault(entry.id, entry)
+            if isinstance(known, Run) and isinstance(entry, Run):
+                joined[entry.id] = known.merged(entry)
+        if (entries := list(joined.values())) == self._entries():
+            return
+        self._shorten()
+        try:
+            memory.check(self._terms, entries)
+        except BudgetExhaustedError as error:
+            raise BudgetExhaustedError(
+                f"These weights have spending that {self._path} has not seen and has no room for, "
+                "so it was left as it is. If they were trained on this data, its budgets are "
+                "overspent: use it no more. If on other data, copy them into a new model with "
+                "set_weights."
+            ) from error
 
     def _settle(self) -> None:
         with LOCK:
@@ -363,7 +388,7 @@ def _limits(group: Group) -> tuple[float, float | None]:
 
 _SEEDED = (
     "A run with seed= is not private, and would void a ledger file's guarantee for good. Debug "
-    "without the ledger, on public or made-up data."
+    "with ledger=tf_idp.Ledger(), on public or made-up data."
 )
 # Locks that came through a fork. Dropping one could free it for the parent too.
 _INHERITED: list[Any] = []

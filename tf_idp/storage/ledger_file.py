@@ -5,19 +5,18 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tf_idp.privacy import encoding
+from tf_idp.privacy import encoding, limits
 
 if TYPE_CHECKING:
     import filelock
 
 _FORMAT, _VERSION = "tf_idp.ledger_file", 1
-_MOST_BYTES = 1 << 28
 _WAIT_SECONDS = 600
 
 
 def read(path: Path) -> bytes:
     try:
-        if path.stat().st_size > _MOST_BYTES or not path.is_file():
+        if path.stat().st_size > limits.JSON_BYTES or not path.is_file():
             raise ValueError(f"{path} is a folder or too large for a ledger. Check the path.")
         return path.read_bytes()
     except FileNotFoundError:
@@ -46,7 +45,10 @@ def parse(content: bytes, path: Path) -> dict[str, Any]:
 def encode(body: dict[str, Any]) -> bytes:
     text = _compact(body)
     head = _compact({"format": _FORMAT, "version": _VERSION, "sha256": _digest(text)})
-    return f'{head[:-1]},"body":{text}}}\n'.encode()
+    content = f'{head[:-1]},"body":{text}}}\n'.encode()
+    remedy = "It could not be read back, so it takes no more entries."
+    limits.require("The ledger's size in bytes", len(content), limits.JSON_BYTES, remedy)
+    return content
 
 
 def lock(path: Path, holder: str = "") -> "filelock.BaseFileLock":

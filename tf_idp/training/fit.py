@@ -14,7 +14,7 @@ from tf_idp.privacy import arguments
 from tf_idp.privacy.account import Account
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.privacy.plan import Plan
-from tf_idp.training import backups, team
+from tf_idp.training import backups, lineage, team
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.callbacks import check_callbacks
 from tf_idp.training.loop import Loop, private_optimizer
@@ -68,6 +68,7 @@ def _resume_and_fit(
         replicas.copy_from_chief(model.weights)
         return _finish_restored(model)
     loop = loop or make_loop()
+    lineage.warn_of_uncovered([model, *options["x"]._maker.layers], account)
     passed = _epochs_before(plan, account.run.steps, options["steps_per_epoch"])
     passed -= _epochs_before(plan, began, options["steps_per_epoch"])
     if restored_epoch is None:

@@ -66,12 +66,12 @@ def _warn_of_plain_training(model: keras.Model, plain_optimizer: Any) -> None:
 
 
 def _install_on(model: keras.Model, optimizer: Any) -> None:
-    lineage.enter(model, optimizer._account)
     optimizer._workshop.start(model)
     model.fit = functools.update_wrapper(functools.partial(private_fit, model), keras.Model.fit)
     del model.fit.__wrapped__
     model.train_on_batch = _refuse_train_on_batch
     _INSTALLED.add(model)
+    lineage.enter(model, optimizer._account)  # Last: if it refuses, so do `fit` and statements.
 
 
 def _uninstall(model: keras.Model) -> None:

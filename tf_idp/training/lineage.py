@@ -3,14 +3,17 @@
 Spending follows the weights: a model built around the layers of a trained one inherits it.
 """
 
+import warnings
 import weakref
 
 import keras
 
 from tf_idp.privacy.account import Account
+from tf_idp.privacy.errors import PrivacyWarning
 from tf_idp.training.layers import all_layers
 
 _ACCOUNTS: weakref.WeakKeyDictionary[keras.Layer, Account] = weakref.WeakKeyDictionary()
+_RELEASES: weakref.WeakKeyDictionary[keras.Layer, str] = weakref.WeakKeyDictionary()
 
 
 def accounts_of(model: keras.Layer) -> list[Account]:
@@ -41,3 +44,21 @@ def mark_loaded(model: keras.Layer, account: Account) -> None:
 
 def has_spent(model: keras.Model) -> bool:
     return model in _ACCOUNTS and _ACCOUNTS[model].charged_steps > 0
+
+
+def mark_released(layer: keras.Layer, event_id: str) -> None:
+    """Notes that a layer holds noisy statistics, which were charged as that event."""
+    _RELEASES[layer] = event_id
+
+
+def warn_of_uncovered(layers: list[keras.Layer], account: Account) -> None:
+    """It is no refusal, since the statistics may be those of other people."""
+    for layer in dict.fromkeys(each for root in layers for each in all_layers(root)):
+        if layer in _RELEASES and not account.covers(_RELEASES[layer]):
+            warnings.warn(
+                f"The statistics of {layer.name!r} were charged to a ledger that this optimizer "
+                "does not have, so the model's statement leaves them out. If they are of the same "
+                "data, pass that ledger to calibrate as after= and to the optimizer as ledger=.",
+                PrivacyWarning,
+                stacklevel=4,
+            )

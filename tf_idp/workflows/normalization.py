@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.orders import Floats
+from tf_idp.training import lineage
 from tf_idp.workflows import shares, sums
 from tf_idp.workflows.ranges import centred, checked_bounds
 
@@ -58,7 +59,7 @@ def noisy_normalization(
         return np.hstack([(present * each).mean(axis=1) for each in (0.5, z, 2 * z**2 - 1)])
 
     common, multipliers = shares.pooled(ledger.groups, shares.multipliers(ledger.groups, targets))
-    sums.charge(ledger, "means and variances", multipliers, units)
+    event_id = sums.charge(ledger, "means and variances", multipliers, units)
     norm = 1.5 * math.sqrt(low.size)
     total = sums.noisy_total(population.sums(maker, terms), norm, common, multipliers)
     halves, firsts, seconds = total.reshape(3, *shape)
@@ -66,12 +67,14 @@ def noisy_normalization(
     mean = np.clip(firsts / counts, -1, 1)
     # A variance below its own noise may be all noise, and dividing by it would blow a feature up.
     variance = np.clip((seconds / counts + 1) / 2 - mean**2, common * norm / counts, 1)
-    return keras.layers.Normalization(
+    layer = keras.layers.Normalization(
         axis=-1 if shape else None,
         mean=(low + (mean + 1) / 2 * (high - low)).tolist(),
         variance=(variance * ((high - low) / 2) ** 2).tolist(),
         name=name,
     )
+    lineage.mark_released(layer, event_id)
+    return layer
 
 
 @tf.autograph.experimental.do_not_convert

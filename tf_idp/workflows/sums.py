@@ -31,6 +31,7 @@ from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.orders import Floats
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.examples import ExampleMaker
+from tf_idp.training.loop import _without_values
 
 _CHUNK = 256
 _THREAD = threading.local()
@@ -88,7 +89,10 @@ class Population:
         for columns in self.source.chunks("Summing", _CHUNK):
             rows = slice(start, start := start + len(columns[0]))
             seeds = np.frombuffer(os.urandom(8 * len(columns[0])), np.int32).reshape(-1, 2)
-            numbers = maker.examples(self.source.tensors(columns), tf.constant(seeds), None)[0]
+            try:
+                numbers = maker.examples(self.source.tensors(columns), tf.constant(seeds), None)[0]
+            except tf.errors.InvalidArgumentError as error:
+                raise _without_values(error) from None
             terms = bounded(np.asarray(numbers.numpy(), np.float64)) * weight_of[rows, None]
             np.add.at(totals, group_of[rows], terms)
         return totals
@@ -98,8 +102,10 @@ def unit_of(units: Any) -> str:
     return "record" if units is None else "person"
 
 
-def charge(ledger: Ledger, purpose: str, multipliers: Mapping[Name, float], units: Any) -> None:
-    ledger._spend(Release(purpose, ledger.groups, dict(multipliers), unit_of(units)))
+def charge(ledger: Ledger, purpose: str, multipliers: Mapping[Name, float], units: Any) -> str:
+    """Returns the entry's id."""
+    ledger._spend(release := Release(purpose, ledger.groups, dict(multipliers), unit_of(units)))
+    return release.id
 
 
 def noisy_total(

@@ -1,19 +1,22 @@
 """Hyper-parameter search with a random number of trials, charged once.
 
-Claim: all that `tune` returns, raises or writes to the ledger is covered by the `Search` that it
-charges before the first trial.
+Claim: all that `tune` returns or writes to the ledger is covered by the `Search` that it charges
+before the first trial.
 
 Argument: Theorem 6 of Papernot and Steinke ("Hyperparameter tuning with Rényi differential
 privacy", 2022) bounds the best of a Poisson number of independent runs of one mechanism. Here that
 mechanism draws a candidate, builds a new model, trains it by one plan and scores it; for every
-candidate it meets the plan's bound, so the mixture does too. A trial that fails has the worst
-score. The first of several equal scores wins, which for independent trials is a random tie order.
+candidate it meets the plan's bound, so the mixture does too. No trial trains a weight that outlives
+its call of `build`, so the runs are independent. The first of several equal scores wins, which for
+independent trials is a random tie order. A trial that fails has the worst score. But one that a
+record makes fail is not private, so it ends the search without a result, as it would end `fit`.
 The ledger learns of no trial. Nor does anything else tell which trial won or how many ran: each has
 its own thread, in which Keras numbers layers from the start, and its own seed for the starting
 weights.
 """
 
 import dataclasses
+import functools
 import math
 import random
 import secrets
@@ -26,6 +29,7 @@ from typing import Any, TypeVar
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tf_idp.privacy.account import Account
 from tf_idp.privacy.errors import PrivacyError
@@ -89,7 +93,7 @@ def tune(
         **plan_options: For `calibrate`: `batch_size`, `l2_norm_clip`, `epochs` and so on.
 
     Raises:
-        RuntimeError: Every trial failed. The search stays charged.
+        RuntimeError: Every trial failed, or a record did not fit one. The search stays charged.
     """
     sums.refuse_in_trial()
     if (score is None) == (metric is None):
@@ -98,6 +102,8 @@ def tune(
         raise TypeError(f"candidates is a {type(candidates).__name__}. Pass a list of settings.")
     if not len(candidates):
         raise ValueError("candidates is empty. Pass a list of settings.")
+    if fixed := sorted({"groups", "delta", "after", "accountant"} & set(plan_options)):
+        raise TypeError(f"tune takes {' and '.join(fixed)} from the ledger. Leave that out.")
     mean, unit = checked_mean_trials(mean_trials), sums.unit_of(units)
     checked_ledger(ledger)._require_unit(unit)
     search = plan_search(ledger, share, mean, unit, is_scored=score is None, **plan_options)
@@ -146,47 +152,57 @@ class _Trials:
     def rehearse(self, candidates: list[Any]) -> bool:
         """Raises, while that is free, what would make trials fail. Tells if they are secure."""
 
-        def check_one(_: threading.Event) -> keras.Model:
-            model = self._built(candidates[0])
-            make_train_step(model, self.batches)
-            if self.score is not None:
+        def check(candidate: Any, is_first: bool, _: threading.Event) -> bool:
+            model = self._built(candidate)
+            if is_first:
+                make_train_step(model, self.batches)
+            self._refuse_sharing(model, candidate)
+            if is_first and self.score is not None:
                 float(self.score(model))
-            else:
+            elif is_first:
                 self._traced_metric(model)
-            return model
+            return bool(model.optimizer._entropy.secure)
 
-        first = _apart(check_one)
-        trained = {id(weight) for weight in first.trainable_weights}
-        is_secure = len(candidates) <= _MOST_REHEARSED
-        for candidate in candidates[:_MOST_REHEARSED]:
-            model = _apart(lambda _, each=candidate: self._built(each))  # type: ignore[misc]
-            if trained & {id(weight) for weight in model.trainable_weights}:
-                raise PrivacyError(
-                    "build returned the same trainable layer twice, so trials would build on each "
-                    "other. Create every trainable layer inside build."
-                )
-            is_secure &= bool(model.optimizer._entropy.secure)
-        return is_secure
+        are_secure = [
+            _apart(functools.partial(check, candidate, index == 0))
+            for index, candidate in enumerate(candidates[:_MOST_REHEARSED])
+        ]
+        return all(are_secure) and len(candidates) <= _MOST_REHEARSED
 
     def run(self, candidate: Any) -> Tuned | None:
         def trial(stop: threading.Event) -> Tuned | None:
             try:
                 model = self._built(candidate)
-                step = make_train_step(model, self.batches)
+                step = make_train_step(model, self.batches)  # It builds what is still unbuilt.
+                self._refuse_sharing(model, candidate)
                 for _ in range(self.search.plan.steps):
                     if stop.is_set():
                         return None
-                    step()
+                    _on_records(step)
                 model.optimizer.finalize_variable_values(model.trainable_weights)
-                score = float(self.score(model)) if self.score else self._noisy_score(model)
+                if self.score is not None:
+                    score = float(self.score(model))
+                else:
+                    score = _on_records(functools.partial(self._noisy_score, model))
                 model.reset_metrics()
-            except Exception:  # Which trials fail, and why, may depend on the data.
+            except _UnfitRecordError:
+                raise
+            except Exception:  # Showing it would tell of a losing trial.
                 return None
             return None if math.isnan(score) else Tuned(candidate, score, model)
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return _apart(trial)
+
+    def _refuse_sharing(self, model: keras.Model, candidate: Any) -> None:
+        """What a second call of `build` returns again, other trials may have too."""
+        again = {id(weight) for weight in self.build(self.search.plan, candidate).weights}
+        if any(id(weight) in again for weight in model.trainable_weights):
+            raise PrivacyError(
+                "build returned the same trainable layer twice, so trials would build on each "
+                "other. Create every trainable layer inside build."
+            )
 
     def _built(self, candidate: Any) -> keras.Model:
         model = self.build(self.search.plan, candidate)
@@ -210,6 +226,24 @@ class _Trials:
         rows = self.population.sums(self._traced_metric(model), lambda v: centred(v, 0, 1))
         size = sum(group.size * common / noise[name] for name, group in self.search.groups.items())
         return float(sums.noisy_total(rows, 1, common, noise)[0] / size + 1) / 2
+
+
+class _UnfitRecordError(RuntimeError):
+    pass
+
+
+def _on_records(work: Callable[[], T]) -> T:
+    """Tells errors that a record may have caused from those of tracing and of public sizes."""
+    try:
+        return work()
+    except tf.errors.ResourceExhaustedError:
+        raise
+    except tf.errors.OpError:
+        raise _UnfitRecordError(
+            "A record does not fit a candidate's model, loss, metric or the transform. Which trial "
+            "wins would then betray that record, so the search has ended, and stays charged. Look "
+            "for a label, id or text that is out of range. This error is as secret as the data."
+        ) from None
 
 
 def _apart(work: Callable[[threading.Event], T]) -> T:
