@@ -88,6 +88,10 @@ def simulated(plan: tf_idp.Plan, runs: int) -> Row:
 
 
 def honest() -> Cases:
+    for run in range(6):
+        for method in METHODS:
+            short = planned((0.5, 4), 0.2, 10, method, accountant=("rdp", "pld")[run % 2])
+            yield f"{method} run {run}", lambda p=short: audited(p, canaries=1024)
     for method, other in zip(METHODS, OPTIONS, strict=True):
         plan = planned((0.5, 4), 0.02, 100, method)
         for options in {}, other:

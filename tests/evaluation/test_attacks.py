@@ -164,6 +164,25 @@ def test_intervals_allow_for_the_uncertain_threshold():
     assert covered >= 90
 
 
+def test_one_lucky_group_among_many_is_no_breach():
+    names = [f"g{index}" for index in range(40)]
+    groups = {name: tf_idp.Group(epsilon=0.01, size=1000) for name in names}
+    plan = tf_idp.calibrate(groups, delta=1e-5, batch_size=50, steps=2, l2_norm_clip=1)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+    model.compile(tf_idp.IndividualizedDPKerasSGD(plan), "mae")
+
+    def attacked(lucky):
+        labels = np.repeat(names, [1000] + [2] * 39)
+        x, y = np.zeros((len(labels), 1)), np.ones(len(labels))
+        members = x, y * (np.arange(len(y)) >= lucky)
+        return tf_idp.attack_model(model, members, (x + 1, y), (labels, labels))
+
+    found = attacked(22)
+    assert found.attacks["g0"]["loss"].true_positive_rates[0.01].low > found.limits["g0"][0.01]
+    assert found.over_limit == []
+    assert attacked(60).over_limit == ["g0"]
+
+
 def test_many_shadow_models_give_each_record_its_own_variance():
     shadows = np.random.default_rng(0).normal(size=(64, 2)) * [1, 10]
     trained_on = np.tile([[True, False], [False, True]], (32, 1))

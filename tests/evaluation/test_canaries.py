@@ -3,9 +3,11 @@
 import json
 import math
 
+import numpy as np
 import pytest
 
 import tf_idp
+from tf_idp.mechanism import sampling
 from tf_idp.mechanism.noise import add_noise
 from tf_idp.training import step
 
@@ -54,6 +56,28 @@ def test_a_twentieth_of_the_noise_convicts_without_assumptions(monkeypatch):
     assert "FAILED" in str(audit)
 
 
+def test_shuffled_batches_are_found_though_their_rates_are_right(monkeypatch):
+    waiting = []
+
+    def shuffled(members, rates, stream):
+        if not waiting:
+            order = np.random.default_rng().permutation(members.indices)
+            waiting.extend(np.array_split(order, 4))
+        batch = np.sort(waiting.pop())
+        return batch, np.zeros_like(batch)
+
+    groups = {"all": tf_idp.Group(epsilon=2, size=100)}
+    plan = tf_idp.calibrate(groups, delta=DELTA, batch_size=25, steps=4, l2_norm_clip=1)
+    poisson = sampling.draw
+    monkeypatch.setattr(
+        sampling, "draw", lambda *given: (shuffled if 0.25 in given[1] else poisson)(*given)
+    )
+    audit = tf_idp.audit_plan(plan, canaries=2000, importance=None, **SURE)
+    assert audit.findings == [
+        "Sampling is not Poisson: whether a record is drawn depends on the step before."
+    ]
+
+
 @pytest.mark.slow
 def test_the_gaussian_bound_is_close_on_one_full_batch():
     groups = {"all": tf_idp.Group(epsilon=4, size=100)}
@@ -63,8 +87,10 @@ def test_the_gaussian_bound_is_close_on_one_full_batch():
 
 @pytest.mark.slow
 def test_a_seeded_run_is_convicted_of_replaying_its_noise():
-    audit = tf_idp.audit_plan(calibrated(), canaries=256, seed=1, **SURE)
-    assert audit.findings == ["In phase 1, runs share their noise."]
+    audit = tf_idp.audit_plan(calibrated(batch_size=500), canaries=8192, seed=1, **SURE)
+    noise, batches = audit.findings
+    assert noise == "In phase 1, runs share their noise."
+    assert batches.startswith("Sampling is not secret")
     assert all(each.convicted for each in audit.values())
 
 

@@ -76,10 +76,11 @@ def attack_model(
         scores["lira"] = _lira(pool, fit, statistics, trained_on)
 
     attacks: dict[Name, dict[str, roc.Attack]] = {name: {} for name in pool.groups}
+    judged = len(scores) * sum(map(all, sizes.values()))
     for name, rows in pool.groups.items():
         inside, outside = rows[pool.is_member[rows]], rows[~pool.is_member[rows]]
         for kind, values in scores.items() if all(sizes[name]) else ():
-            attacks[name][kind] = roc.measure(values[inside], values[outside], confidence)
+            attacks[name][kind] = roc.measure(values[inside], values[outside], confidence, judged)
     return AttackReport(attacks, sizes, _limits(plan, pool), confidence, count, plan)
 
 

@@ -9,9 +9,10 @@ A Gaussian curve is never fitted to the whole run, whose curve is not Gaussian i
 
 Claim: if training follows the plan, the audit fails with probability 1 − confidence at most.
 
-Argument: it fails only if a group's first bound is wrong, a measured rate is above the plan's, or a
-measured noise is below it; movements are measured without chance. Otherwise the second bound is
-that of a mechanism at least as private as the plan's. All these levels add up to 1 − confidence.
+Argument: it fails only if a group's first bound is wrong, a measured rate is above the plan's, a
+measured noise is below it, or batches seem to depend on each other; movements are measured without
+chance. Otherwise the second bound is that of a mechanism at least as private as the plan's. All
+these levels add up to 1 − confidence.
 """
 
 import dataclasses
@@ -26,6 +27,7 @@ from tf_idp.evaluation.audit import bounds
 from tf_idp.evaluation.audit.game import ODDS, PRIOR, Draws, Game, Scores
 from tf_idp.evaluation.audit.neighbours import measure_reach
 from tf_idp.evaluation.audit.noise import Noise, most_noise
+from tf_idp.evaluation.audit.overlaps import Overlaps
 from tf_idp.evaluation.audit.rig import Rig
 from tf_idp.evaluation.audit.verdict import GroupAudit, PlanAudit
 from tf_idp.evaluation.metrics import Array, checked_confidence
@@ -83,14 +85,16 @@ class Evidence:
     game: Game
     scores: Scores
     draws: Draws
+    overlaps: Overlaps
     noise: Noise
     faint_noise: Noise
     findings: list[str]
 
     @classmethod
     def of(cls, game: Game, rig: Rig) -> "Evidence":
-        plans = game.plan, game.faint_plan()
-        found = cls(game, Scores(game), Draws(game), Noise(plans[0]), Noise(plans[1]), [])
+        plans, overlaps = (game.plan, game.faint_plan()), Overlaps(game.included)
+        scores, draws = Scores(game, overlaps), Draws(game, overlaps)
+        found = cls(game, scores, draws, overlaps, Noise(plans[0]), Noise(plans[1]), [])
         with tqdm(
             desc="Auditing", total=2 * game.plan.steps, unit=" steps", delay=3, leave=False
         ) as bar:
@@ -114,11 +118,11 @@ def judge(evidence: Evidence, factors: list[float], confidence: float) -> dict[N
     game, draws, plan = evidence.game, evidence.draws, evidence.game.plan
     measuring = _MEASURING_SHARE * (1 - confidence)
     guessing = (1 - confidence - measuring) / len(plan.groups)
-    noise_shares, common = most_noise(evidence.noise, evidence.faint_noise, measuring / 2)
-    common += evidence.findings
+    noise_shares, common = most_noise(evidence.noise, evidence.faint_noise, measuring / 3)
+    common += evidence.overlaps.findings(measuring / 3) + evidence.findings
     if max(factors) > _TOLERANCE:
         common.append(f"One more record moved the sum by {max(factors):.3g} times its clip norm.")
-    rates = bounds.least_rate(draws.hits, draws.trials, measuring / 2 / draws.hits.size)
+    rates = bounds.least_rate(draws.hits, draws.trials, measuring / 3 / draws.hits.size)
 
     results, claims = {}, plan.epsilons()
     for index, name in enumerate(plan.groups):

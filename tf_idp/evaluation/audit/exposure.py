@@ -51,12 +51,12 @@ class AttackReport:
 
     @property
     def over_limit(self) -> list[Name]:
-        """The groups for which a whole interval lies above the limit."""
+        """The groups whose limit is exceeded, at the confidence for all comparisons together."""
         return [
             name
             for name, limits in self.limits.items()
             if any(
-                attack.true_positive_rates[rate].low > limit
+                attack.least_rates[rate] > limit
                 for attack in self.attacks[name].values()
                 for rate, limit in limits.items()
             )
@@ -150,7 +150,10 @@ def _summary(report: AttackReport) -> str:
             "non-members differ in more than membership, or the guarantee does not hold."
         )
     elif report.limits:
-        verdict = "No attack is shown to exceed a group's limit."
+        verdict = (
+            "No attack is shown to exceed a group's limit. This verdict allows for the number of "
+            "comparisons; the intervals do not."
+        )
     else:
         verdict = "No guarantee limits the attacks on these groups."
     shadows = f" LiRA used {report.shadows} shadow models." if report.shadows else ""

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tf_idp.evaluation.audit import bounds
+from tf_idp.evaluation.audit.overlaps import Overlaps
 from tf_idp.evaluation.audit.rig import TABLES, Records, Rig
 from tf_idp.evaluation.metrics import Array
 from tf_idp.privacy.budgets import Group
@@ -99,8 +100,8 @@ class Scores:
     A canary's score is the likelihood ratio of its weight's values, at the noise that is seen.
     """
 
-    def __init__(self, game: Game) -> None:
-        self._game, self.values = game, np.zeros(game.included.shape)
+    def __init__(self, game: Game, overlaps: Overlaps) -> None:
+        self._game, self._overlaps, self.values = game, overlaps, np.zeros(game.included.shape)
         # A group that the plan leaves out, or gives no influence, is watched all the same.
         rates = [game.column(phase.sample_rates) for phase in game.plan.phases]
         norms = [game.column(phase.clip_norms) for phase in game.plan.phases]
@@ -112,6 +113,7 @@ class Scores:
         # The cap lets a canary that stands out count, even with less than its clip norm.
         shift = np.minimum(self._norms[phase] / noise, 10)
         self.values += bounds.step_loss(self._rates[phase], shift, seen / noise)
+        self._overlaps.add_hints(seen > 0)
 
 
 class Draws:
@@ -123,8 +125,8 @@ class Draws:
         reach: The most that one surely moved the sum.
     """
 
-    def __init__(self, game: Game) -> None:
-        self._included = game.included
+    def __init__(self, game: Game, overlaps: Overlaps) -> None:
+        self._included, self._overlaps = game.included, overlaps
         steps = [phase.steps for phase in game.plan.phases]
         self.trials = np.outer(steps, game.included.sum(axis=(0, 2)))
         self.hits, self.reach = np.zeros_like(self.trials), np.zeros(self.trials.shape)
@@ -133,6 +135,7 @@ class Draws:
         clear = np.where(self._included, seen - _CLEAR * _deviations(blanks), 0)
         self.hits[phase] += (clear > 0).sum(axis=(0, 2))
         self.reach[phase] = np.maximum(self.reach[phase], clear.max(axis=(0, 2)))
+        self._overlaps.add_batch(clear > 0)
 
 
 def _deviations(blanks: list[Array]) -> Array:

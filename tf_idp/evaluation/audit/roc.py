@@ -22,15 +22,20 @@ class Attack:
         auc: The area under the ROC curve; 0.5 is guessing.
         true_positive_rates: The share of members found, at the false-positive rates 0.001 and 0.01.
             It is NaN where the non-members are too few to show so low a rate.
+        least_rates: Lower bounds on those rates, which hold together with those of the report's
+            other groups and attacks.
         curve: False-positive rates, and the true-positive rates at them.
     """
 
     auc: Estimate
     true_positive_rates: Mapping[float, Estimate]
+    least_rates: Mapping[float, float] = dataclasses.field(repr=False)
     curve: tuple[Array, Array] = dataclasses.field(repr=False, compare=False)
 
 
-def measure(members: Array, others: Array, confidence: float) -> Attack:
+def measure(members: Array, others: Array, confidence: float, attacks: int = 1) -> Attack:
+    """`attacks` is how many results are judged together, this one included."""
+    jointly = 1 - 2 * (1 - confidence) / (attacks * len(FALSE_POSITIVE_RATES))  # One side counts.
     scores = np.concatenate([members, others])
     labels = np.repeat([1, 0], [len(members), len(others)])
     members = np.sort(members)
@@ -40,6 +45,10 @@ def measure(members: Array, others: Array, confidence: float) -> Attack:
     return Attack(
         metrics.auc(labels, np.column_stack([-scores, scores]), confidence),
         {rate: _found(members, thresholds, rate, confidence) for rate in FALSE_POSITIVE_RATES},
+        {
+            rate: _found(members, thresholds, rate, max(jointly, confidence)).low
+            for rate in FALSE_POSITIVE_RATES
+        },
         (ranks / (len(others) + 1), _above(members, thresholds[ranks]) / len(members)),
     )
 

@@ -22,7 +22,8 @@ class GroupAudit:
         delta: The δ at which all of these hold.
         epsilon_lower: A lower bound on the true ε, free of assumptions.
         epsilon_lower_gaussian: A lower bound that assumes each step to have a Gaussian trade-off
-            curve for a record that is drawn. It is usually far closer.
+            curve for a record that is drawn, and draws and steps to be independent. It is usually
+            far closer.
         findings: Each way in which training was measured to be less private than planned.
     """
 
@@ -93,7 +94,8 @@ class PlanAudit(Mapping[Name, GroupAudit]):
             claim = f"{each.epsilon_claimed:.3f}", f"{each.delta:g}"
             rows.append((display(name), *claim, *lower, verdict))
         notes = [
-            "* Assumes that each step has a Gaussian trade-off curve for a record that is drawn.",
+            "* Assumes that each step has a Gaussian trade-off curve for a record that is drawn, "
+            "and that draws and steps are independent.",
             f"All bounds hold together with {100 * self.confidence:.10g}% confidence.",
             "The audit found no fault. That is evidence, not proof."
             if self.passed
