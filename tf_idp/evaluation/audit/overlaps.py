@@ -63,4 +63,4 @@ class Overlaps:
         )
         spread = one * (1 - one) * other * (1 - other)
         variance = spread @ (sizes**2 / np.maximum(sizes - 1, 1))
-        return np.count_nonzero(first & second) - sizes @ (one * other), variance
+        return float(np.count_nonzero(first & second) - sizes @ (one * other)), float(variance)
