@@ -74,7 +74,8 @@ def test_shuffled_batches_are_found_though_their_rates_are_right(monkeypatch):
     )
     audit = tf_idp.audit_plan(plan, canaries=2000, importance=None, **SURE)
     assert audit.findings == [
-        "Sampling is not Poisson: whether a record is drawn depends on the step before."
+        "Sampling is not Poisson: whether a record is drawn depends on the step before.",
+        "Sampling is not Poisson: whether a record is drawn depends on how often it has been.",
     ]
 
 

@@ -13,7 +13,7 @@ def compared(rng, batches, hints, level):
         overlaps.add_hints(each)
     for each in batches:
         overlaps.add_batch(each)
-    return [text.split(":")[0] for text in overlaps.findings(level)]
+    return {text.split(":")[0] for text in overlaps.findings(level)}
 
 
 def poisson(rng, canaries):
@@ -30,8 +30,18 @@ def test_independent_batches_at_unequal_rates_raise_few_alarms(canaries):
 def test_replayed_batches_are_found():
     rng = np.random.default_rng(0)
     batches, others = poisson(rng, 200), poisson(rng, 200)
-    assert compared(rng, batches, batches, 1e-9) == ["Sampling is not secret"]
-    assert compared(rng, batches[[0] * 10], others, 1e-9) == ["Sampling is not Poisson"]
+    assert compared(rng, batches, batches, 1e-9) == {"Sampling is not secret"}
+    assert compared(rng, batches[[0] * 10], others, 1e-9) == {"Sampling is not Poisson"}
+
+
+def test_shuffled_and_replayed_epochs_are_found_at_a_low_rate():
+    """Neighbouring batches share too few records to show either."""
+    rng, shape = np.random.default_rng(0), (200, 2, 1, 1000)
+    shuffled = rng.integers(200, size=shape[1:]) == np.arange(200).reshape(-1, 1, 1, 1)
+    epoch, other = rng.random((2, *shape)) < 1 / 200
+    assert compared(rng, shuffled, [], 1e-9) == {"Sampling is not Poisson"}
+    assert compared(rng, np.concatenate([epoch, epoch]), [], 1e-9) == {"Sampling is not Poisson"}
+    assert not compared(rng, np.concatenate([epoch, other]), [], 1e-9)
 
 
 def test_an_overlap_is_measured_against_the_hypergeometric():
