@@ -141,10 +141,12 @@ def summary(rows: list[Row]) -> Iterator[str]:
         return own, np.reshape(groups, (-1, 4)).T
 
     own, _ = of(honest)
-    yield f"Honest plans: {sum(not row['passed'] for row in own)} false alarms in {len(own)} audits"
+    alarms = sum(not row["passed"] for row in own)
+    slowest = max((row["cpu_seconds"] for row in own), default=math.nan)
+    yield f"Honest plans: {alarms} of {len(own)} audits failed; the slowest took {slowest:.0f} s"
     own, _ = of(simulation)
     alarms, runs = (sum(row[key] for row in own) for key in ("alarms", "runs"))
-    yield f"Simulated observations: {alarms} false alarms in {runs} audits"
+    yield f"Simulated observations: {alarms} of {runs} audits failed"
     own, (draws, claimed, lower, gaussian) = of(twentieth)
     due = (draws >= 1) & (claimed <= 4)
     yield (
