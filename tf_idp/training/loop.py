@@ -1,7 +1,6 @@
 """Runs steps on the host: takes a batch, charges the ledger, then calls the compiled step."""
 
 import dataclasses
-import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.compiled import compiled_step
 from tf_idp.training.drawing import Drawer
 from tf_idp.training.feed import Batch, Feed
+from tf_idp.training.redaction import without_values
 from tf_idp.training.replicas import replicas_of
 from tf_idp.training.step import Settings
 
@@ -118,7 +118,7 @@ class Loop:
         try:
             self.replicas.outside_scope(self._take_step)
         except tf.errors.InvalidArgumentError as error:
-            raise _without_values(error) from None
+            raise without_values(error) from None
         drawn = self._tally.counts.numpy()[0]
         if drawn >= 256 or self.account.run.steps == self.account.plan.steps:
             self.warn_of_lost_records()
@@ -153,18 +153,6 @@ class Loop:
             self.admit()
             self._feed = Feed(self._drawer, self.account.run.steps, stop)
         return self._feed.take()
-
-
-def _without_values(error: tf.errors.InvalidArgumentError) -> tf.errors.InvalidArgumentError:
-    """TensorFlow's message may quote a whole batch of labels."""
-    node = re.search(r"(?:at node '?|\{\{node )([\w./-]+)", error.message)
-    return tf.errors.InvalidArgumentError(
-        None,
-        None,
-        f"A record does not fit {node[1] if node else 'the model, its loss or the transform'}. "
-        "Look for a label, id or text that is out of range. TensorFlow's own message is left out, "
-        "since it may quote private values; it is this error's __context__.",
-    )
 
 
 def _facts(optimizer: "PrivateOptimizer", batches: PoissonBatches) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.orders import Floats
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.examples import ExampleMaker
-from tf_idp.training.loop import _without_values
+from tf_idp.training.redaction import without_values
 
 _CHUNK = 256
 _THREAD = threading.local()
@@ -92,7 +92,7 @@ class Population:
             try:
                 numbers = maker.examples(self.source.tensors(columns), tf.constant(seeds), None)[0]
             except tf.errors.InvalidArgumentError as error:
-                raise _without_values(error) from None
+                raise without_values(error) from None
             terms = bounded(np.asarray(numbers.numpy(), np.float64)) * weight_of[rows, None]
             np.add.at(totals, group_of[rows], terms)
         return totals
