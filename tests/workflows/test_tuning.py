@@ -179,5 +179,27 @@ def test_a_record_that_makes_one_candidate_fail_ends_the_search(monkeypatch):
     drawn, data = iter([9, 5]), (np.array([0] * 63 + [7]), np.zeros(64))
     with_trials(monkeypatch, 2)
     monkeypatch.setattr(tuning.secrets, "choice", lambda _: next(drawn))
-    with pytest.raises(RuntimeError, match="A record does not fit"):
+    with pytest.raises(RuntimeError, match="failed on the records"):
         tf_idp.tune(build, [9, 5], data, new_ledger(), MEMBERSHIP, metric="accuracy", **PLAN)
+
+
+def test_a_record_that_cannot_be_read_ends_the_search(monkeypatch):
+    """The error is Python's, and whether it comes up depends on who is sampled."""
+    records = list(zip(*small_data(), strict=True))
+    records[40] = np.ones(5, "float32"), records[40][1]
+    with_trials(monkeypatch, 1)
+    options = PLAN | {"batch_size": 64, "score": lambda _: 0}
+    with pytest.raises(RuntimeError, match="failed on the records"):
+        tf_idp.tune(build, [0.1], records, new_ledger(), MEMBERSHIP, **options)
+
+
+@pytest.mark.filterwarnings("error::tf_idp.PrivacyWarning")
+def test_a_search_warns_of_statistics_that_another_ledger_paid_for(monkeypatch):
+    ledger, other = new_ledger(), new_ledger()
+    layer = tf_idp.noisy_normalization(small_data(), ledger, MEMBERSHIP, bounds=(-3, 3))
+    with pytest.raises(tf_idp.PrivacyWarning, match="statement leaves them out"):
+        tune(other, lambda plan, _: small_model(plan, layer))
+    assert not other._events
+    with_trials(monkeypatch, 1)
+    tune(ledger, lambda plan, _: small_model(plan, layer))
+    assert len(ledger._events) == 2

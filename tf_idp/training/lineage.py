@@ -56,9 +56,10 @@ def warn_of_uncovered(layers: list[keras.Layer], account: Account) -> None:
     for layer in dict.fromkeys(each for root in layers for each in all_layers(root)):
         if layer in _RELEASES and not account.covers(_RELEASES[layer]):
             warnings.warn(
-                f"The statistics of {layer.name!r} were charged to a ledger that this optimizer "
-                "does not have, so the model's statement leaves them out. If they are of the same "
-                "data, pass that ledger to calibrate as after= and to the optimizer as ledger=.",
+                f"The statistics of {layer.name!r} were charged to a ledger that this training "
+                "does not use, so the model's statement leaves them out. If they are of the same "
+                "data, pass that ledger to tune, or to calibrate as after= and to the optimizer as "
+                "ledger=.",
                 PrivacyWarning,
                 stacklevel=4,
             )

@@ -38,6 +38,7 @@ from tf_idp.privacy.ledger import Ledger, checked_ledger
 from tf_idp.privacy.plan import Plan
 from tf_idp.training import lineage
 from tf_idp.training.batches import PoissonBatches
+from tf_idp.training.examples import ExampleMaker
 from tf_idp.training.loop import make_train_step, private_optimizer
 from tf_idp.workflows import sums
 from tf_idp.workflows.ranges import centred
@@ -93,7 +94,7 @@ def tune(
         **plan_options: For `calibrate`: `batch_size`, `l2_norm_clip`, `epochs` and so on.
 
     Raises:
-        RuntimeError: Every trial failed, or a record did not fit one. The search stays charged.
+        RuntimeError: Every trial failed, or one failed on the records. The search stays charged.
     """
     sums.refuse_in_trial()
     if (score is None) == (metric is None):
@@ -111,7 +112,7 @@ def tune(
     population = sums.Population(batches._source, batches._members, batches._people, transform)
     trials = _Trials(build, search, batches, population, score, metric)
 
-    is_secure = trials.rehearse(list(candidates))
+    is_secure = trials.rehearse(list(candidates), ledger)
     ledger._spend(dataclasses.replace(search, secure=is_secure))
     print(
         f"Running about {mean:g} trials of {search.plan.steps:,} steps. Their number is secret, so "
@@ -149,13 +150,15 @@ class _Trials:
     score: Callable[[keras.Model], float] | None
     metric: Metric | None
 
-    def rehearse(self, candidates: list[Any]) -> bool:
+    def rehearse(self, candidates: list[Any], ledger: Ledger) -> bool:
         """Raises, while that is free, what would make trials fail. Tells if they are secure."""
 
         def check(candidate: Any, is_first: bool, _: threading.Event) -> bool:
             model = self._built(candidate)
             if is_first:
                 make_train_step(model, self.batches)
+            layers = [model, *self.batches._maker.layers]
+            lineage.warn_of_uncovered(layers, Account(self.search.plan, ledger))
             self._refuse_sharing(model, candidate)
             if is_first and self.score is not None:
                 float(self.score(model))
@@ -183,7 +186,8 @@ class _Trials:
                 if self.score is not None:
                     score = float(self.score(model))
                 else:
-                    score = _on_records(functools.partial(self._noisy_score, model))
+                    maker = self._traced_metric(model)
+                    score = _on_records(functools.partial(self._noisy_score, maker))
                 model.reset_metrics()
             except _UnfitRecordError:
                 raise
@@ -216,14 +220,14 @@ class _Trials:
             raise PrivacyError("A trial with seed= is not private. Remove it.")
         return model
 
-    def _traced_metric(self, model: keras.Model) -> Any:
+    def _traced_metric(self, model: keras.Model) -> ExampleMaker:
         return self.population.traced(record_metrics(model, [self.metric or "accuracy"]))
 
-    def _noisy_score(self, model: keras.Model) -> float:
+    def _noisy_score(self, maker: ExampleMaker) -> float:
         """The metric's mean, by the declared sizes. A member's term is at most 1."""
         noise = self.search.score_multipliers
         common = min(noise.values())
-        rows = self.population.sums(self._traced_metric(model), lambda v: centred(v, 0, 1))
+        rows = self.population.sums(maker, lambda v: centred(v, 0, 1))
         size = sum(group.size * common / noise[name] for name, group in self.search.groups.items())
         return float(sums.noisy_total(rows, 1, common, noise)[0] / size + 1) / 2
 
@@ -233,16 +237,17 @@ class _UnfitRecordError(RuntimeError):
 
 
 def _on_records(work: Callable[[], T]) -> T:
-    """Tells errors that a record may have caused from those of tracing and of public sizes."""
+    """Any error here may be a record's doing, but for a lack of memory: its need is public."""
     try:
         return work()
     except tf.errors.ResourceExhaustedError:
         raise
-    except tf.errors.OpError:
+    except Exception:
         raise _UnfitRecordError(
-            "A record does not fit a candidate's model, loss, metric or the transform. Which trial "
-            "wins would then betray that record, so the search has ended, and stays charged. Look "
-            "for a label, id or text that is out of range. This error is as secret as the data."
+            "A trial failed on the records. If one of them caused that, the winner could betray "
+            "it, so the search has ended, and stays charged. Look for a record that cannot be "
+            "read, or whose label, id or text is out of range, and train each candidate on made-up "
+            "data. The cause is this error's __context__; both are as secret as the data."
         ) from None
 
 
