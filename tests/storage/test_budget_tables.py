@@ -109,7 +109,7 @@ def test_people_keep_their_order_and_identifiers(read):
         ("group,epsilon\na,1\nb,2\n", "could be a group or a person"),
         ("id,epsilon,size\na,1,9\n", "could be a group or a person"),
         ("a,1\nb,2\n", "no column headed 'epsilon'"),
-        ("", "no column headed 'epsilon'"),
+        ("", "is empty. Save"),
         ("epsilon\n", "no rows"),
         (b"PK\x03\x04cut off", "damaged"),
         (b"\xd0\xcf\x11\xe0", "Save it as xlsx"),

@@ -37,6 +37,8 @@ class Table:
 def read_table(path: Path, rating: Rating, sheet: str | None = None) -> Table | None:
     """The table under the row that `rating` likes best; `None` if it likes none."""
     content = read_limited(path, limits.TABLE_BYTES)
+    if not content:
+        raise ValueError(f"{path} is empty. Save or export the table again.")
     if content.startswith(_OLD_EXCEL):
         raise ValueError(f"{path} is an xls file, or has a password. Save it as xlsx or CSV.")
     if content.startswith(_ZIP):
