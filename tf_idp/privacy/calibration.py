@@ -46,7 +46,8 @@ def calibrate(
         method: `"balanced"`, `"uniform"`, `"sample"`, `"scale"` or `"combined"`.
         accountant: `"rdp"`, or `"pld"`, which is slower and needs less noise.
         after: A ledger. The plan then also fits what each group has left in it, and leaves out a
-            group that has nothing left. Pass the ledger to the optimizer too.
+            group that has nothing left. Pass it to the optimizer too: without a ledger, such a
+            plan refuses to train.
         balance: For `"balanced"`: from 0 (best overall) to 1 (protect the worst-off group). The
             default is 0.5.
         sample_share: For `"combined"`: from 0 (Scale) to 1 (Sample). The default is 0.5.

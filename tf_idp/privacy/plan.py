@@ -85,7 +85,8 @@ class Plan:
     phases: tuple[Phase, ...]
     accountant: str
     epochs: float = dataclasses.field(compare=False)
-    _needs_ledger = False  # Set by `calibrate(after=)`, on that object alone.
+    # Set by `calibrate(after=)`, to catch a forgotten `ledger=`. It is neither saved nor compared.
+    _needs_ledger = False
 
     def __init__(
         self,
