@@ -299,3 +299,9 @@ def test_a_refused_compile_leaves_no_statement_that_forgets_the_weights(tmp_path
         model.compile(IndividualizedDPKerasSGD(PLAN, ledger=ledger), "mse")
     with pytest.raises(tf_idp.PrivacyError, match="lower budgets"):
         model.optimizer.privacy_statement()
+    with pytest.raises(tf_idp.PrivacyError, match="lower budgets"):
+        train(model)
+    with pytest.raises(tf_idp.PrivacyError, match="lower budgets"):
+        model.save_weights(tmp_path / "m.weights.h5")
+    model.compile(IndividualizedDPKerasSGD(PLAN), "mse")
+    assert model.optimizer.privacy_spent() == HALF
