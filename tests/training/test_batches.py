@@ -126,6 +126,19 @@ def test_a_source_may_refill_one_buffer():
     np.testing.assert_allclose(updates(probe(plan, 6), PoissonBatches(source, plan)), [[1] * 6])
 
 
+class BulkReader(Reader):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+def test_a_source_that_mixes_the_records_of_one_read_is_refused():
+    """All would be the last one, which would then count six times."""
+    buffer = np.zeros(6, "float32")
+    PoissonBatches(BulkReader(lambda index: X[index]), open_plan(6))
+    with pytest.raises(tf_idp.PrivacyError, match="together than one by one"):
+        PoissonBatches(BulkReader(lambda index: np.positive(X[index], out=buffer)), open_plan(6))
+
+
 def test_a_source_may_seek_in_one_file(monkeypatch):
     """The next batch and the later physical batches are read by different threads."""
     monkeypatch.setattr("tf_idp.training.drawing._HELD_BYTES", 0)
@@ -160,14 +173,77 @@ def batch_generator():
         (DATASET.flat_map(lambda *r: tf.data.Dataset.from_tensors(r).repeat(2)), "repeats"),
         (DATASET.concatenate(DATASET.map(lambda x, y: (-x, y))), "twice"),
         (tf.data.Dataset.sample_from_datasets([DATASET, DATASET]), "twice"),
-        (tf.data.Dataset.sample_from_datasets([DATASET.repeat(2), DATASET.take(0)]), "repeats"),
+        (
+            tf.data.Dataset.sample_from_datasets([DATASET.take(3).repeat(2), DATASET.skip(6)]),
+            "repeats",
+        ),
+        (DATASET.concatenate(DATASET.filter(lambda x, y: y == 1)), "twice"),
         (tf.data.Dataset.choose_from_datasets([DATASET], tf.data.Dataset.range(1)), "ends when"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_batched_and_repeated_data_are_refused(data, message):
     with pytest.raises(tf_idp.PrivacyError, match=message):
         PoissonBatches(data, open_plan(6))
+
+
+def with_keras_noise():
+    layer = keras.layers.GaussianNoise(1.0)
+    return DATASET.map(lambda x, y: (layer(x, training=True), y))
+
+
+def with_seeds(numbers):
+    def augment(number, record):
+        return record[0] + tf.random.stateless_normal([], [number, 0]), record[1]
+
+    return tf.data.Dataset.zip(numbers, DATASET).map(augment)
+
+
+def generated(change):
+    return tf.data.Dataset.from_generator(
+        lambda: zip(map(change, X), Y, strict=True), output_signature=DATASET.element_spec
+    )
+
+
+def with_running_total():
+    total = tf.Variable(0.0)
+    return DATASET.map(lambda x, y: (x + total.assign_add(x[0]), y))
+
+
+def mixed_up():
+    pairs = tf.data.Dataset.zip(DATASET, DATASET.shuffle(6))
+    return pairs.map(lambda first, second: (first[0] + second[0], first[1]))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (with_keras_noise, "Keras's random layers"),
+        (lambda: with_seeds(tf.data.Dataset.counter()), "by position"),
+        (lambda: with_seeds(tf.data.Dataset.range(6)), "by position"),
+        (lambda: with_seeds(tf.data.Dataset.random(1)), "by position"),
+        (lambda: generated(lambda x: x * np.random.rand()), "NumPy's generator"),
+        (lambda: DATASET.scan(X[0], lambda last, r: (r[0], (r[0] - last, r[1]))), "carries state"),
+        (with_running_total, "carries state"),
+        (mixed_up, "twice"),
+    ],
+    ids=range(8),
+)
+def test_a_pipeline_in_which_records_change_each_other_is_refused(make, message):
+    with pytest.raises(tf_idp.PrivacyError, match=message):
+        PoissonBatches(make(), open_plan(6))
+
+
+def test_a_pipeline_may_count_look_up_and_draw_by_the_record():
+    lookup, off = keras.layers.IntegerLookup(vocabulary=[0, 1]), keras.layers.GaussianNoise(1.0)
+    for data in [
+        tf.data.Dataset.zip(tf.data.Dataset.counter(), DATASET.shuffle(6)).map(lambda _, r: r),
+        tf.data.Dataset.zip(DATASET.map(lambda x, _: x), DATASET.map(lambda _, label: label)),
+        DATASET.map(lambda x, y: (off(x, training=False), lookup(y))),
+        DATASET.map(lambda x, y: (x + tf.random.stateless_normal([], [y, y]), y)),
+        generated(np.negative),
+    ]:
+        assert PoissonBatches(data, open_plan(6))._source.size == 6
 
 
 def test_a_pipeline_that_cannot_be_inspected_does_not_pass_in_silence(monkeypatch):

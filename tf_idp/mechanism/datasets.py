@@ -1,9 +1,9 @@
-"""Refuses `tf.data` pipelines in which an element is not one record, occurring once."""
+"""Refuses `tf.data` pipelines in which an element is not one record, on its own, occurring once."""
 
 import itertools
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -23,11 +23,45 @@ _REPEATED = (
     "The data set repeats its records, which multiplies what each one reveals. Remove "
     ".repeat(...) or the resampling, and set the length of training with calibrate(epochs=)."
 )
+_SEEDED = (
+    "The data set draws random numbers that others could replay ({}), so adding one record would "
+    "change the others. Move the augmentation from .map(...) or the generator to transform=, "
+    "where it is secret, and new each time a record is drawn. Shuffling is not needed."
+)
 _BATCHING = ("BatchDataset", "PaddedBatchDataset", "ParallelBatchDataset", "MapAndBatchDataset")
 _MAY_UNBATCH = ("Unbatch", "FlatMap", "Interleave", "ParallelInterleave")
+_CUTTING = ("Take", "Skip", "Filter", "ParallelFilter", "Shard")
+_WRITING = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "LookupTableInsert")
+_STATELESS = tuple(
+    f"Stateless{kind}" for kind in ("Random", "Truncated", "Parameterized", "Sample", "Shuffle")
+)
+_Result = TypeVar("_Result")
 
 
-def refuse_unfit_pipeline(dataset: tf.data.Dataset, *, is_private: bool) -> None:
+def read_if_fit(
+    dataset: tf.data.Dataset, read: Callable[[], _Result], *, is_private: bool
+) -> _Result:
+    """Checks the pipeline before `read`, and watches its Python code during it."""
+    whole = _checked_graph(dataset)
+    if not is_private:
+        return read()
+    if not whole.node:
+        warnings.warn(
+            "The data set's pipeline could not be inspected, as when it holds over 2 GB of arrays. "
+            "Make sure that it repeats no record and draws no seeded random numbers, or pass the "
+            "arrays themselves.",
+            PrivacyWarning,
+            stacklevel=4,
+        )
+    _refuse_dependence(whole)
+    results: list[_Result] = []
+    draws = randomness.draws_in_python(lambda: results.append(read()))
+    if draws and any("PyFunc" in node.op for node in randomness.graph_nodes(whole)):
+        raise UnfitDataError(_SEEDED.format("Python's or NumPy's generator"))
+    return results[0]
+
+
+def _checked_graph(dataset: tf.data.Dataset) -> Any:
     if not all(isinstance(leaf, tf.TensorSpec) for leaf in tf.nest.flatten(dataset.element_spec)):
         raise TypeError(
             "The data set holds None, ragged, sparse or nested-dataset values. Map them to dense "
@@ -36,28 +70,43 @@ def refuse_unfit_pipeline(dataset: tf.data.Dataset, *, is_private: bool) -> None
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise UnfitDataError(f"The data set is endless. {_REPEATED}")
     whole = _graph_of(dataset)
-    if is_private and not whole.node:
-        warnings.warn(
-            "The data set's pipeline could not be inspected, as when it holds over 2 GB of arrays. "
-            "Make sure that it repeats no record and draws no seeded random numbers, or pass the "
-            "arrays themselves.",
-            PrivacyWarning,
-            stacklevel=4,
-        )
-    if is_private and (ops := randomness.public_randomness(randomness.graph_nodes(whole))):
-        raise UnfitDataError(
-            f"The data set draws seeded random numbers ({', '.join(ops)}), so adding one record "
-            "would change the others. Move the augmentation from .map(...) to transform=, where "
-            "it is secret, and new each time a record is drawn."
-        )
     for function in whole.library.function:
         inner = {node.op for node in function.node_def}
         if "RepeatDataset" in inner and "ZipDataset" not in inner:
             raise UnfitDataError(_REPEATED)
     graph = {node.name: node for node in whole.node}
-    for node in graph.values():
-        if node.op == "_Retval":
-            _walk(graph, graph[node.input[0].split(":")[0]], unbatched=False)
+    for last in _results(graph):
+        _walk(graph, last, unbatched=False)
+    return whole
+
+
+def _refuse_dependence(whole: Any) -> None:
+    """Raises if one record could change the value of another."""
+    if ops := randomness.public_randomness(randomness.graph_nodes(whole)):
+        raise UnfitDataError(_SEEDED.format(", ".join(ops)))
+    inner = {node.op for function in whole.library.function for node in function.node_def}
+    is_seeded = any(op.startswith(_STATELESS) for op in inner)
+    has_state = any(op.startswith(_WRITING) for op in inner)
+    if is_seeded and has_state:
+        raise UnfitDataError(_SEEDED.format("Keras's random layers or keras.random"))
+    graph = {node.name: node for node in whole.node}
+    for node in (each for last in _results(graph) for each in _stages(graph, last)):
+        if node.op not in ("ScanDataset", "ZipDataset"):
+            continue
+        before = {each.op for part in _parts(graph, node) for each in _stages(graph, part)}
+        if node.op == "ScanDataset":  # A counter is a scan over a constant.
+            has_state |= not before <= {"TensorDataset", "RepeatDataset", "OptionsDataset"}
+            continue
+        is_numbered = bool(before & {"RangeDataset", "ScanDataset"})
+        if (is_seeded and is_numbered) or before & {"RandomDataset", "RandomDatasetV2"}:
+            raise UnfitDataError(_SEEDED.format("seeds handed out by position"))
+        if any(op.startswith("Shuffle") for op in before):
+            _refuse_copies(graph, _parts(graph, node))
+    if has_state:
+        raise UnfitDataError(
+            "The data set carries state from record to record, in a variable or a .scan(...), so "
+            "adding one record could change the others. Make each a function of itself alone."
+        )
 
 
 def refuse_batched_shapes(specs: Sequence[tf.TensorSpec], size: int, declared_size: int) -> None:
@@ -89,39 +138,57 @@ def _walk(graph: dict[str, Any], last: Any, *, unbatched: bool) -> None:
             raise UnfitDataError(BATCHED)
         if node.op.endswith("RepeatDataset") and _repeats(inputs):
             raise UnfitDataError(_REPEATED)
-        if node.op == "DirectedInterleaveDataset":
-            if node.attr["stop_on_empty_dataset"].b:
-                raise UnfitDataError(
-                    "The data set ends when one of its parts does, so one record decides whether "
-                    "others are used. Join the parts with .concatenate(...): order does not matter."
-                )
-            inputs = inputs[1:]  # The first only chooses among the others.
+        if node.op == "DirectedInterleaveDataset" and node.attr["stop_on_empty_dataset"].b:
+            raise UnfitDataError(
+                "The data set ends when one of its parts does, so one record decides whether "
+                "others are used. Join the parts with .concatenate(...): order does not matter."
+            )
         if node.op in ("ConcatenateDataset", "DirectedInterleaveDataset"):
-            _refuse_copies([_whole_sources(graph, each) for each in inputs])
+            _refuse_copies(graph, _parts(graph, node))
         unbatched = unbatched or node.op.startswith(_MAY_UNBATCH)
-        pending += [(each, unbatched) for each in inputs if "Dataset" in each.op]
+        pending += [(each, unbatched) for each in _parts(graph, node)]
 
 
-def _refuse_copies(parts: Sequence[set[int]]) -> None:
-    if any(first & second for first, second in itertools.combinations(parts, 2)):
-        raise UnfitDataError(
-            "The data set is joined with a copy of itself, so each record occurs twice. Pass it "
-            "once, and augment in transform=."
-        )
+def _refuse_copies(graph: dict[str, Any], parts: Sequence[Any]) -> None:
+    found = [(_sources(graph, each, _CUTTING), _sources(graph, each, ())) for each in parts]
+    for (all_of, _), (_, some_of) in itertools.permutations(found, 2):
+        if all_of & some_of:
+            raise UnfitDataError(
+                "The data set is joined with a copy of itself or of a part, so records occur "
+                "twice. Pass it once, augment in transform=, and balance with class_weight."
+            )
+
+
+def _results(graph: dict[str, Any]) -> list[Any]:
+    return [_inputs(graph, node)[0] for node in graph.values() if node.op == "_Retval"]
 
 
 def _inputs(graph: dict[str, Any], node: Any) -> list[Any]:
     return [graph[name.lstrip("^").split(":")[0]] for name in node.input]
 
 
-def _whole_sources(graph: dict[str, Any], node: Any) -> set[int]:
-    """Fingerprints of the arrays whose every record reaches `node`."""
-    inputs = _inputs(graph, node)
-    if node.op == "TensorSliceDataset":
-        return {hash(tuple(each.attr["value"].SerializeToString() for each in inputs))}
-    if node.op.startswith(("Take", "Skip", "Filter", "ParallelFilter", "Shard", "Zip")):
-        return set()
-    return set().union(*(_whole_sources(graph, each) for each in inputs if "Dataset" in each.op))
+def _parts(graph: dict[str, Any], node: Any) -> list[Any]:
+    """The data sets from which `node` takes its records."""
+    parts = [each for each in _inputs(graph, node) if "Dataset" in each.op]
+    return parts[1:] if node.op == "DirectedInterleaveDataset" else parts  # The first chooses.
+
+
+def _stages(graph: dict[str, Any], last: Any, stops: tuple[str, ...] = ()) -> Iterator[Any]:
+    """`last` and the data sets before it, short of those whose op starts with one of `stops`."""
+    pending = [last]
+    while pending:
+        if not (node := pending.pop()).op.startswith(stops):
+            yield node
+            pending += _parts(graph, node)
+
+
+def _sources(graph: dict[str, Any], last: Any, stops: tuple[str, ...]) -> set[int]:
+    """Fingerprints of the arrays whose records reach `last` without passing one of `stops`."""
+    return {
+        hash(tuple(each.attr["value"].SerializeToString() for each in _inputs(graph, node)))
+        for node in _stages(graph, last, ("Zip", *stops))
+        if node.op == "TensorSliceDataset"
+    }
 
 
 def _repeats(inputs: Sequence[Any]) -> bool:

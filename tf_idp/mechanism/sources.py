@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from tf_idp.mechanism import pipelines, randomness
 from tf_idp.mechanism.columns import Columns, as_column, handed_over, is_mapped, progress, rows_of
-from tf_idp.mechanism.datasets import UnfitDataError, refuse_batched_shapes, refuse_unfit_pipeline
+from tf_idp.mechanism.datasets import UnfitDataError, read_if_fit, refuse_batched_shapes
 from tf_idp.mechanism.sampling import Indices
 
-_CHUNK, _READ_TWICE = 2048, 16
+_CHUNK, _TRIED = 2048, 16
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -70,10 +70,10 @@ class Source:
                 yield self.fetch(indices)
                 bar.update(len(indices))
 
-    def digest(self, task: str) -> bytes:
+    def digest(self) -> bytes:
         """Equal for two sources only if they have the same records in the same order."""
         found = hashlib.sha256()
-        for columns in self.chunks(task):
+        for columns in self.chunks("Comparing the workers' data"):
             for column in self.tensors(columns):
                 found.update(tf.io.serialize_tensor(column).numpy())
         return found.digest()
@@ -92,8 +92,11 @@ def open_source(
     """
     if isinstance(data, tf.data.Dataset):
         most = 100 * (declared_size or math.inf) * (1000 if by_person else 1) + 100_000
-        refuse_unfit_pipeline(data, is_private=declared_size is not None)
-        columns, spec, size = pipelines.read(data, most, spool_dir)
+        columns, spec, size = read_if_fit(
+            data,
+            lambda: pipelines.read(data, most, spool_dir),
+            is_private=declared_size is not None,
+        )
         refuse_batched_shapes(tf.nest.flatten(spec), size, declared_size or 0)
         return Source(size, spec, _fetcher(columns), has_order=False)
     if spool_dir is not None:
@@ -109,7 +112,7 @@ def open_source(
         source = _from_random_access(data)
         if declared_size is not None:
             refuse_batched_shapes(tf.nest.flatten(source.spec), source.size, declared_size)
-            _refuse_random_reads(source)
+            _refuse_dependent_reads(source)
         return source
     raise TypeError(
         f"data is a {type(data).__name__}. Pass a tuple (x, y) of arrays or pandas objects, an "
@@ -248,15 +251,26 @@ def _from_random_access(source: Any) -> Source:
     return Source(len(source), spec, fetch)
 
 
-def _refuse_random_reads(source: Source) -> None:
-    first = dataclasses.replace(source, size=min(source.size, _READ_TWICE))
-    digests = {first.digest("Checking the source")}
-    is_random = randomness.draws_in_python(lambda: digests.add(first.digest("Checking the source")))
-    if is_random or len(digests) > 1:
+def _refuse_dependent_reads(source: Source) -> None:
+    indices = np.arange(min(source.size, _TRIED))
+
+    def content(parts: Sequence[Indices]) -> list[bytes]:
+        columns = [np.concatenate(each) for each in zip(*map(source.fetch, parts), strict=True)]
+        return [tf.io.serialize_tensor(each).numpy() for each in source.tensors(columns)]
+
+    found = [content([indices])]
+    is_random = randomness.draws_in_python(lambda: found.append(content([indices])))
+    if is_random or found[0] != found[1]:
         raise UnfitDataError(
             "The data source draws random numbers, or gives another record each time, so adding "
             "one record could change the others. Have it return records as they are stored, and "
             "augment in transform=, where the draws are secret."
+        )
+    if content(np.split(indices, len(indices))) != found[0]:
+        raise UnfitDataError(
+            "The data source gives other records together than one by one, so one record could "
+            "change the others. Have __getitems__ return a copy of each, as it is stored, in the "
+            "order asked for."
         )
 
 

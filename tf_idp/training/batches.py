@@ -83,6 +83,6 @@ class PoissonBatches:
         """Of the records, their order, their groups and their people. It is secret."""
         tables = [self._members, *([self._people.records] if self._people else [])]
         arrays = (array for table in tables for array in (table.indices, table.counts))
-        return self._source.digest("Comparing the workers' data") + b"".join(
+        return self._source.digest() + b"".join(
             hashlib.sha256(each.data).digest() for each in arrays
         )
