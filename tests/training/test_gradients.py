@@ -287,15 +287,15 @@ def test_every_keras_layer_with_weights_is_covered():
 
 def test_jax_and_flax_layers_are_refused():
     class WithoutJax(layers.JaxLayer):
+        __init__ = keras.Layer.__init__
+
         def build(self, shape):
             pass
 
         def call(self, x):
             return x
 
-    model = keras.Sequential(
-        [keras.Input((2,)), WithoutJax(lambda inputs: inputs), layers.Dense(1)]
-    )
+    model = keras.Sequential([keras.Input((2,)), WithoutJax(), layers.Dense(1)])
     with pytest.raises(PrivacyError, match="compiled JAX function"):
         compare(model, np.ones((COUNT, 2), "float32"), np.ones((COUNT, 1), "float32"))
 
