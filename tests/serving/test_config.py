@@ -60,6 +60,7 @@ def test_edits_by_hand_are_kept(tmp_path, text):
     assert (new.base_path, dict(old.version_labels)) == ("/models/new", {"stable": 3})
     lines = (tmp_path / "models.config").read_text("utf-8").splitlines()
     assert set(EDITED.splitlines()) <= set(lines)
+    assert (tmp_path / "models.config").read_bytes().count(b"\r\n") == len(lines) * ("\r" in text)
 
 
 @pytest.mark.parametrize("text", ["", "# none yet", "model_config_list <>", "model_config_list{}"])

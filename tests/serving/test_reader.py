@@ -118,7 +118,16 @@ def test_a_rewritten_manifest_shows_only_against_a_digest_kept_elsewhere(version
 def test_a_damaged_manifest_is_never_taken_for_a_missing_one(version, edit, message):
     file = version / "assets.extra/export.json"
     file.write_text(edit(file.read_text()))
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=rf"export\.json: .*({message})"):
+        tf_idp.read_statement(version)
+
+
+@pytest.mark.parametrize("content", [b"", "ε".encode("utf-16")])
+@pytest.mark.parametrize("name", ["privacy_statement.txt", "privacy_statement.json"])
+def test_a_damaged_statement_without_digests_is_named(tmp_path, name, content):
+    version = shutil.copytree(WITHOUT_DIGESTS, tmp_path / "1")
+    (version / "assets.extra" / name).write_bytes(content)
+    with pytest.raises(ValueError, match=name):
         tf_idp.read_statement(version)
 
 

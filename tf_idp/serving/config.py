@@ -69,15 +69,17 @@ class Listing:
                     f"{self.base_path}. Pass the same root as models_config=, or edit the file."
                 )
             return None
+        end = "\r\n" if "\r\n" in text else "\n"
         if not re.sub(r"#.*", "", text).strip():
-            text = f"{text.rstrip()}\nmodel_config_list {{\n}}\n".lstrip()
+            text = f"{text.rstrip()}{end}model_config_list {{{end}}}{end}".lstrip()
         if not (opening := _OPENING.match(text)):
             raise self._unusable("does not start with a model_config_list")
         entry = {"name": self.name, "base_path": self.base_path, "model_platform": "tensorflow"}
         lines = text_format.MessageToString(
             message("ModelConfigList", config=[entry]), as_utf8=True, indent=2
         )
-        return f"{opening[0]}\n{lines.rstrip()}{text[opening.end() :]}"
+        added = f"\n{lines.rstrip()}".replace("\n", end)
+        return f"{opening[0]}{added}{text[opening.end() :]}"
 
     def _unusable(self, reason: str) -> ValueError:
         return ValueError(f"{self.file} {reason}. Mend it, or remove it to have a new one written.")

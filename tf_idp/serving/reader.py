@@ -1,9 +1,10 @@
 """`read_statement`: an export's privacy statement, checked against its files. No TensorFlow."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,12 +81,27 @@ def read_statement(path: str | os.PathLike[str], *, digest: str | None = None) -
             f"{folder} lacks {' and '.join(missing)}, so no guarantee is known for it. Export the "
             "model with tf_idp.export, and copy the whole version folder."
         )
-    data = encoding.loads((folder / DATA).read_bytes(), "privacy statement")
-    with encoding.reading(data, "privacy statement", statement._FORMAT, statement._VERSION):
-        text = (folder / WORDS).read_text("utf-8-sig")
+    with _naming(folder / DATA):
+        data = encoding.loads((folder / DATA).read_bytes(), "privacy statement")
+        with encoding.reading(data, "privacy statement", statement._FORMAT, statement._VERSION):
+            pass
+    with _naming(folder / WORDS):
+        if not (text := (folder / WORDS).read_text("utf-8-sig")).strip():
+            raise ValueError("This privacy statement is empty. Restore it from a copy.")
     if manifest is None:
         warnings.warn(f"{folder} {_UNCHECKED}", PrivacyWarning, stacklevel=2)
     return ExportedStatement(folder, text, data, manifest.outputs if manifest else {}, found)
+
+
+@contextlib.contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    """The user passed a folder, and would not know which of its files is at fault."""
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise ValueError(f"{file} is not UTF-8. Copy the version again, byte for byte.") from None
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
 
 
 def _version_at(path: Path) -> Path:
@@ -110,7 +126,8 @@ def _checked_manifest(folder: Path) -> Manifest | None:
         if not (folder / "saved_model.pb").exists():
             raise ValueError(f"{folder} lacks saved_model.pb. Copy the whole version folder.")
         return None
-    manifest = Manifest.from_json((folder / MANIFEST).read_bytes())
+    with _naming(folder / MANIFEST):
+        manifest = Manifest.from_json((folder / MANIFEST).read_bytes())
     if differences := manifest.differences(folder):
         raise PrivacyError(
             f"The privacy statement in {folder} was not written for these files: "
