@@ -71,9 +71,10 @@ def test_labels_work_as_users_have_them(names, membership):
         DATASET.take(2).concatenate(DATASET.skip(2)).shuffle(6),
         DATASET.batch(4).unbatch().filter(lambda x, y: True),
         list(zip(X, Y, strict=True)),
+        [[x, y] for x, y in DATASET],
         tf.data.Dataset.sample_from_datasets([DATASET.take(2), DATASET.skip(2)], seed=1),
     ],
-    ids=["pandas", "lists", "tensors", "shuffled", "unbatched", "pairs", "mixed"],
+    ids=["pandas", "lists", "tensors", "shuffled", "unbatched", "pairs", "listed", "mixed"],
 )
 def test_kinds_of_data(data):
     assert_grouped(PoissonBatches(data, plan_for(0, 1), lambda x, y: y))
@@ -118,6 +119,12 @@ class Reader:
 def test_a_source_that_augments_is_refused(draw):
     with pytest.raises(tf_idp.PrivacyError, match="augment in transform"):
         PoissonBatches(Reader(lambda index: X[index] * draw()), open_plan(6))
+
+
+def test_a_source_may_give_tensors_of_text():
+    source = Reader(lambda index: {"x": X[index], "group": tf.constant("ab"[Y[index]])})
+    options = {"membership": lambda r, _: r["group"], "transform": lambda r, y: (r["x"], y)}
+    assert_grouped(PoissonBatches(source, plan_for("a", "b"), **options))
 
 
 def test_a_source_may_refill_one_buffer():

@@ -92,8 +92,9 @@ def test_too_much_for_memory_names_the_remedy(monkeypatch, tmp_path):
 
 def test_bad_places_to_spool(monkeypatch, tmp_path):
     data, plan = records().map(lambda r: (r["x"], 0.0)), open_plan(70)
-    with pytest.raises(ValueError, match="no folder"):
-        PoissonBatches(data, plan, spool_dir=tmp_path / "missing")
+    for folder in tmp_path / "missing", "", True:
+        with pytest.raises((ValueError, TypeError), match=r"spool_dir .* folder"):
+            PoissonBatches(data, plan, spool_dir=folder)
     with pytest.raises(ValueError, match="mmap_mode"):
         PoissonBatches((np.ones((70, 1)), np.ones(70)), plan, spool_dir=tmp_path)
 
@@ -103,6 +104,10 @@ def test_bad_places_to_spool(monkeypatch, tmp_path):
 
     monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: Full())
     with pytest.raises(OSError, match="larger disk"):
+        PoissonBatches(data, plan, spool_dir=tmp_path)
+    denied = PermissionError(errno.EACCES, "Permission denied")
+    monkeypatch.setattr("tempfile.TemporaryFile", mock.Mock(side_effect=denied))
+    with pytest.raises(PermissionError, match="may write to"):
         PoissonBatches(data, plan, spool_dir=tmp_path)
 
 

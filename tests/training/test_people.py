@@ -143,12 +143,15 @@ def test_ids_from_a_shuffled_pipeline_and_a_statement_that_names_the_unit():
         (np.array(["secret", np.nan]), "missing id"),
         (["secret", str(pd.NA)], "missing id"),
         (np.array([1, np.nan]), "missing id"),
+        (["secret", "secret "], "count as two"),
+        ([" secret", "secret\r"], "count as two"),
+        ([7, "7.0"], "count as two"),
         ([1.5, 2.5], "whole number"),
         (np.array([2**24, 2**24 + 1], "float32"), "last digits"),
         (["secret"], "1 entries, but the data has 2"),
         (lambda x, y: tf.random.uniform([], 0, 9, tf.int32), "random"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_unclear_ids_are_refused_without_being_shown(units, message):
     with pytest.raises((ValueError, tf_idp.PrivacyError), match=message) as caught:

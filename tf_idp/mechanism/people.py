@@ -9,7 +9,7 @@ their own records name.
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,18 @@ def _numbered(source: Source, units: Any) -> tuple[NDArray[np.int32], int]:
         _refuse_unclear(ids, labels.dtype)
         known = [numbers.setdefault(label_key(each), len(numbers)) for each in ids]
         parts.append(np.array(known, np.int32)[inverse])
+    _refuse_two_spellings(numbers)
     return np.concatenate(parts), len(numbers)
+
+
+def _refuse_two_spellings(ids: Collection[str]) -> None:
+    """One person would count as two."""
+    tidied = [tidy for each in ids if (tidy := each.strip().removesuffix(".0")) != each]
+    if len(set(tidied)) < len(tidied) or any(each in ids for each in tidied):
+        raise ValueError(
+            "units has ids that differ only in spaces around them, or in a final '.0', so one "
+            "person may count as two. Spell each person's id one way, as with .str.strip()."
+        )
 
 
 def _refuse_unclear(ids: list[Any], dtype: np.dtype[Any]) -> None:

@@ -245,7 +245,7 @@ def _from_random_access(source: Any) -> Source:
         many = getattr(source, "__getitems__", None)
         with lock:
             records = many(keys) if many else (source[key] for key in keys)
-            rows = [tf.nest.flatten(_plain(record)) for record in records]
+            rows = [tf.nest.flatten(_as_record(record)) for record in records]
         return [as_column([row[i] for row in rows], leaf)[inverse] for i, leaf in enumerate(leaves)]
 
     return Source(len(source), spec, fetch)
@@ -290,12 +290,21 @@ def _random_access_spec(source: Any) -> Any:
         return tf.TensorSpec(declared.shape if fits else array.shape, _dtype_of(array))
 
     features = getattr(getattr(source, "dataset_info", None), "features", None)
-    return spec_of(_plain(source[0]), features.get_tensor_spec() if features else None)
+    return spec_of(_as_record(source[0]), features.get_tensor_spec() if features else None)
+
+
+def _as_record(record: Any) -> Any:
+    """`[x, y]` stands for `(x, y)`. Any other list is one array."""
+    has_parts = isinstance(record, list) and len(record) <= 3 and _is_structure(record)
+    return _plain(tuple(record) if has_parts else record)
 
 
 def _plain(record: Any) -> Any:
+    """A copy, of dicts, tuples, arrays and scalars."""
     if isinstance(record, Mapping):
         return {key: _plain(value) for key, value in record.items()}
     if isinstance(record, tuple):
         return tuple(map(_plain, record))
-    return np.array(record) if isinstance(record, list | np.ndarray) else record
+    if isinstance(record, list) or _is_array(record):
+        return np.asarray(record).copy()[()]
+    return record

@@ -22,8 +22,10 @@ Reader = Callable[[Indices], NDArray[Any]]
 
 
 def checked_folder(folder: str | os.PathLike[str]) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"spool_dir is {folder!r}. Pass the path of a folder.")
     path = Path(folder).expanduser()
-    if not path.is_dir():
+    if not (os.fspath(folder) and path.is_dir()):  # An empty text would mean the current folder.
         raise ValueError(
             f"spool_dir {os.fspath(folder)!r} is no folder. Create it, on a disk that may hold "
             "the private data."
@@ -81,7 +83,14 @@ class Spool:
         self._ends.close()
 
     def _new_file(self) -> IO[bytes]:
-        return tempfile.TemporaryFile(dir=self._folder, buffering=0)
+        try:
+            return tempfile.TemporaryFile(dir=self._folder, buffering=0)
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"No file can be made in {self._folder} ({error.strerror}). Pass a spool_dir that "
+                "this process may write to.",
+            ) from None
 
     def _write(self, file: IO[bytes], content: bytes) -> None:
         left = memoryview(content)
