@@ -221,8 +221,8 @@ def build(name):
     return model, x, rng.normal(size=(COUNT, *output.shape[1:])).astype("float32")
 
 
-def compare(model, x, y, *, xla=False, **options):
-    loss = keras.losses.MeanSquaredError()
+def compare(model, x, y, *, xla=False, loss=None, **options):
+    loss = loss or keras.losses.MeanSquaredError()
     expected = loop_over_records(
         model, lambda i: loss(y[i], model(x[i], training=True)), COUNT, CLIP
     )
@@ -237,6 +237,7 @@ def compare(model, x, y, *, xla=False, **options):
 def test_auto_matches_the_loop(name):
     choice = compare(*build(name))
     assert ("batched" in choice.description) == (name in BATCHED), choice.description
+    assert "varies by record" not in choice.description
 
 
 @pytest.mark.parametrize("name", ["attention", "embedding", "conv 2d", "folded"])
@@ -411,3 +412,20 @@ def test_texts_of_different_lengths():
     stack = [words, layers.Embedding(4, 2), layers.Flatten(), layers.Dense(1)]
     model = keras.Sequential([keras.Input((), dtype="string"), *stack])
     compare(model, tf.constant(["a", "b a", "", "c a b b", "b"]), np.ones((5, 1), "float32"))
+
+
+LOSSES = {
+    "slice": lambda y, p: tf.reduce_sum((p - y)[:, : tf.math.count_nonzero(y > 0)] ** 2),
+    "mask": lambda y, p: tf.reduce_mean((p - tf.reduce_sum(tf.boolean_mask(y, y > 0))) ** 2),
+    "branch": lambda y, p: tf.cond(y[0, 0] > 0, lambda: tf.norm(p - y), lambda: tf.norm(p)),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_what_cannot_be_vectorized_gets_a_loop_quietly(name, caplog):
+    rng = np.random.default_rng(0)
+    x, y = (rng.normal(size=(COUNT, 6)).astype("float32") for _ in "xy")
+    model = keras.Sequential([keras.Input((6,)), layers.Dense(6)])
+    choice = compare(model, x, y, loss=LOSSES[name])
+    assert choice.description.startswith("a loop over records")
+    assert not [each for each in caplog.records if each.levelname == "ERROR"]

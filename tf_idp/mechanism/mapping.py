@@ -1,5 +1,8 @@
 """Applies a traced function of one record to each of many."""
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -33,7 +36,22 @@ def over_records(one: Any) -> Any:
 
     if not any(word in node.op for node in randomness.nodes(one) for word in _SPECIAL):
         try:
-            return tf.function(vectorized, autograph=False).get_concrete_function(*specs)
+            with trying_to_vectorize():
+                return tf.function(vectorized, autograph=False).get_concrete_function(*specs)
         except (ValueError, TypeError, NotImplementedError):
             pass
     return tf.function(looped, autograph=False).get_concrete_function(*specs)
+
+
+@contextlib.contextmanager
+def trying_to_vectorize() -> Iterator[None]:
+    """Drops the pages of errors that TensorFlow logs for an attempt which has a fallback."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return record.module != "pfor"
+
+    tf.get_logger().addFilter(is_kept)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(is_kept)

@@ -48,7 +48,7 @@ def checked_paths(
     if not model.trainable_weights:
         raise ValueError("The model has no trainable weights. Unfreeze some of its layers.")
     scale, fast = optimizer.loss_scale_factor or 1, optimizer._gradient_method == "auto"
-    return [(each, paths.choose(each, spec, loss_scale=scale, fast=fast)) for each in forwards]
+    return [(f, paths.choose(f, spec, traced, loss_scale=scale, fast=fast)) for f in forwards]
 
 
 class CompiledStep:

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_idp.mechanism.clipping import RecordGradients
+from tf_idp.mechanism.mapping import trying_to_vectorize
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward, Outcome
 from tf_idp.training.gradients.independence import record_tensors
@@ -53,7 +54,8 @@ class Batched:
             return outcome, slopes
 
         try:
-            traced = tf.function(survey, autograph=False).get_concrete_function(*batch)
+            with trying_to_vectorize():
+                traced = tf.function(survey, autograph=False).get_concrete_function(*batch)
         except Unproven:
             raise
         except Exception as error:  # One record's trace succeeded, so batching is at fault.

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from tf_idp.mechanism import randomness
 from tf_idp.mechanism.clipping import Explicit, RecordGradients
+from tf_idp.mechanism.mapping import trying_to_vectorize
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward, Outcome
 from tf_idp.training.gradients import rules
@@ -42,8 +43,11 @@ class Mapped:
         reasons: Why each of the others is differentiated record by record.
     """
 
-    def __init__(self, forward: Forward, spec: Example, *, loss_scale: float, fast: bool) -> None:
+    def __init__(
+        self, forward: Forward, spec: Example, *, loss_scale: float, fast: bool, is_ragged: bool
+    ) -> None:
         self._forward, self._loss_scale, self._spec = forward, loss_scale, spec
+        self._is_ragged = is_ragged
         self._variables = list(forward.model.trainable_weights)
         self.routes: dict[int, Route] = {}
         self.reasons = dict.fromkeys(range(len(self._variables)), "gradient_method='vectorized'")
@@ -156,15 +160,18 @@ class Mapped:
             )
         if any(op.startswith(("StringSplit", "Ragged", "Unicode")) for op in ops):
             return "text of varying length cannot be vectorized"
+        if self._is_ragged:
+            return "tensors of different shapes cannot be vectorized"
         if model.jit_compile and ops & {"While", "StatelessWhile"}:
             return "XLA cannot compile a vectorized loop, as recurrent layers have"
         batch = tf.nest.map_structure(
             lambda each: tf.TensorSpec([2, *each.shape], each.dtype), (self._spec, _SEED)
         )
         try:
-            tf.function(
-                lambda *args: _vectorized(self._one, *args), autograph=False
-            ).get_concrete_function(*batch)
+            with trying_to_vectorize():
+                tf.function(
+                    lambda *args: _vectorized(self._one, *args), autograph=False
+                ).get_concrete_function(*batch)
         except Exception as error:  # One record's trace succeeded, so this is the map's fault.
             return f"tf.vectorized_map fails on it ({type(error).__name__})"
         return None

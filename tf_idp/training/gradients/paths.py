@@ -1,12 +1,14 @@
 """Chooses how a model's per-record gradients are computed."""
 
 import dataclasses
+from typing import Any
 
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward
 from tf_idp.training.gradients.batched import Batched
 from tf_idp.training.gradients.mapped import Mapped
 from tf_idp.training.gradients.routes import Unproven
+from tf_idp.training.gradients.shapes import varying_shape
 
 # Without `physical_batch_size`, a physical batch's written-out gradients hold at most this many.
 _MOST_NUMBERS, _MOST_RECORDS = 2**28, 2**14
@@ -28,15 +30,22 @@ class Choice:
     physical_size: int
 
 
-def choose(forward: Forward, spec: Example, *, loss_scale: float, fast: bool) -> Choice:
+def choose(
+    forward: Forward, spec: Example, traced: Any, *, loss_scale: float, fast: bool
+) -> Choice:
+    """`traced` is `forward.traced(spec)`."""
     per_record: PerRecord | None = None
     why = "gradient_method is 'vectorized'"
-    if fast:
+    if varying := varying_shape(traced):
+        why = f"the shape that {varying} returns varies by record"
+    elif fast:
         try:
             per_record = Batched(forward, spec, loss_scale)
         except Unproven as reason:
             why = str(reason)
-    per_record = per_record or Mapped(forward, spec, loss_scale=loss_scale, fast=fast)
+    per_record = per_record or Mapped(
+        forward, spec, loss_scale=loss_scale, fast=fast, is_ragged=bool(varying)
+    )
     reasons = per_record.reasons if isinstance(per_record, Mapped) else {}
     if isinstance(per_record, Batched):
         description = "one batched pass, proven to keep records apart"
