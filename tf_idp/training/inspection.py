@@ -1,6 +1,7 @@
 """`check_model`: shows how a model's gradients are computed, and tests them on made-up records."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_idp.mechanism import hardware
+from tf_idp.mechanism import hardware, randomness
 from tf_idp.mechanism.clipping import clipped_sum
 from tf_idp.privacy.statement import table
 from tf_idp.training.batches import PoissonBatches
@@ -17,10 +18,13 @@ from tf_idp.training.compiled import checked_paths
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward
 from tf_idp.training.gradients.batched import Batched
+from tf_idp.training.gradients.paths import PerRecord
+from tf_idp.training.gradients.rules import BY_RULE
+from tf_idp.training.layers import all_layers
 from tf_idp.training.loop import private_optimizer
 from tf_idp.training.replicas import Replicas, replicas_of
 
-_RECORDS = 3
+_RECORDS, _TINY = 3, 1e-30
 
 
 class WeightPath(NamedTuple):
@@ -38,22 +42,33 @@ class ModelCheck:
     Attributes:
         records: How the records of a batch are kept apart.
         weights: The path of each trainable weight.
-        error: The clipped sum's relative distance from that of a loop over records.
+        error: The clipped sum's relative distance from that of a loop over records, or that of a
+            weight with a registered rule, or the most by which a norm is too small, whichever is
+            largest. It is NaN if the two cannot be compared.
         ok: Whether that is as small as rounding explains.
+        margin: The largest share by which a norm is overestimated, to allow for rounding.
+        obstacle: Why the two cannot be compared, if so.
     """
 
     records: str
     weights: tuple[WeightPath, ...]
     error: float
     ok: bool
+    margin: float = 0.0
+    obstacle: str | None = None
 
     def __repr__(self) -> str:
         rows = [(w.weight, "fast" if w.fast else "per record", w.detail) for w in self.weights]
-        verdict = "matches" if self.ok else "DOES NOT MATCH"
+        match = "matches" if self.ok else "DOES NOT MATCH"
+        verdict = f"{match} a loop over records (relative error {self.error:.1e})."
+        if self.obstacle:
+            verdict = f"cannot be compared with a loop over records: {self.obstacle}"
+        elif self.margin >= 0.001:
+            verdict += f" To allow for rounding, norms are up to {self.margin:.1%} too large."
         return (
             f"Records are processed by {self.records}.\n\n"
             f"{table([('weight', 'path', 'how, or why not fast'), *rows])}\n\n"
-            f"The clipped sum {verdict} a loop over records (relative error {self.error:.1e})."
+            f"The clipped sum {verdict}"
         )
 
 
@@ -80,30 +95,63 @@ def _checked(
     forward, choice = checked_paths(model, optimizer, spec, batches._maker.layers, replicas)[0]
     examples = tf.nest.map_structure(lambda each: synthetic(each, _RECORDS, rng), spec)
     seeds = tf.constant(rng.integers(0, 2**31, (_RECORDS, 2)), tf.int32)
-
-    rows = _loop(forward, examples, seeds, isinstance(choice.per_record, Batched))
-    norms = np.linalg.norm(rows, axis=1)
-    shares = np.linspace(0.3, 0.7, _RECORDS)  # Of its norm, to which each record is clipped.
-
-    @tf.function(jit_compile=bool(model.jit_compile), autograph=False)
-    def private_sum(examples: Example, seeds: tf.Tensor) -> list[tf.Tensor]:
-        with hardware.compiled_with(xla=bool(model.jit_compile)):
-            gradients = choice.per_record.assembled(choice.per_record.parts(examples, seeds)[1])
-            clip_norms, weights = tf.constant(shares * norms), tf.ones(_RECORDS, tf.float64)
-            return clipped_sum(gradients, clip_norms, weights)[0]
-
-    expected, found = shares @ rows, _flat(private_sum(examples, seeds))
-    error = float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-30))
-    is_half = "16" in model.compute_dtype or any(
-        "16" in each.compute_dtype for each in model.layers
-    )
     pairs = zip(model.trainable_weights, choice.weights, strict=True)
     weights = tuple(WeightPath(variable.path, *path) for variable, path in pairs)
-    return ModelCheck(choice.description, weights, error, error < (0.05 if is_half else 0.01))
+
+    def not_compared(obstacle: str) -> ModelCheck:
+        return ModelCheck(choice.description, weights, math.nan, False, obstacle=obstacle)
+
+    traced = _record_gradient(forward, examples, seeds, isinstance(choice.per_record, Batched))
+    if randomness.has_random_ops(traced):
+        return not_compared(
+            "the model draws from tf.random, which never repeats its numbers. It can be trained "
+            "as it is. For the comparison, use Keras's random layers or keras.random."
+        )
+    rows = np.array([_flat(traced(examples, seeds, tf.constant(i))) for i in range(_RECORDS)])
+    if not np.isfinite(rows).all():
+        return not_compared(
+            "the gradients of the synthetic records, which hold numbers from 0 to 1, are not "
+            "finite. Look for a division by zero or an overflow in the model and the loss."
+        )
+    norms = np.linalg.norm(rows, axis=1)
+    clip_norms = np.linspace(0.3, 0.7, _RECORDS) * norms
+    found, bounds = _private_sum(model, choice.per_record, examples, seeds, clip_norms)
+    # The bounds are judged apart from the sum: one that is too large only clips a little more.
+    expected = (clip_norms / (bounds + _TINY)) @ rows
+    excess = np.where(norms > 0, bounds / (norms + _TINY) - 1, 0)
+    # A small weight would vanish in the whole, so those with a rule are also compared alone.
+    ends = np.cumsum([0, *(each.shape.num_elements() for each in model.trainable_weights)])
+    alone = [slice(*ends[i : i + 2]) for i, each in enumerate(weights) if each.detail == BY_RULE]
+    distances = [_distance(found[part], expected[part]) for part in (slice(None), *alone)]
+    error = float(np.max([*distances, *-excess]))
+    is_half = any("16" in each.compute_dtype for each in all_layers(model))
+    is_ok = error < (0.05 if is_half else 0.01)
+    return ModelCheck(choice.description, weights, error, is_ok, max(0.0, float(excess.max())))
 
 
-def _loop(forward: Forward, examples: Example, seeds: tf.Tensor, batched: bool) -> Any:
-    """One flat gradient for each record, each by a backward pass of its own."""
+def _private_sum(
+    model: keras.Model, path: PerRecord, examples: Example, seeds: tf.Tensor, clip_norms: Any
+) -> tuple[Any, Any]:
+    """The flat clipped sum as `fit` computes it, and its bound on each record's norm."""
+
+    @tf.function(jit_compile=bool(model.jit_compile), autograph=False)
+    def run(examples: Example, seeds: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
+        with hardware.compiled_with(xla=bool(model.jit_compile)):
+            gradients = path.assembled(path.parts(examples, seeds)[1])
+            squares = tf.add_n([tf.cast(each.squared_norms(), tf.float64) for each in gradients])
+            weights = tf.ones(_RECORDS, tf.float64)
+            return clipped_sum(gradients, tf.constant(clip_norms), weights)[0], squares
+
+    sums, squares = run.get_concrete_function(examples, seeds)(examples, seeds)
+    return _flat(sums), np.sqrt(squares)
+
+
+def _distance(found: Any, expected: Any) -> float:
+    return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) + _TINY))
+
+
+def _record_gradient(forward: Forward, examples: Example, seeds: tf.Tensor, batched: bool) -> Any:
+    """The concrete function for the gradient of record `index`, by a backward pass of its own."""
     variables = [forward.own(each) for each in forward.model.trainable_weights]
 
     @tf.function(jit_compile=bool(forward.model.jit_compile), autograph=False)
@@ -117,7 +165,7 @@ def _loop(forward: Forward, examples: Example, seeds: tf.Tensor, batched: bool) 
         found = tape.gradient(loss, variables, unconnected_gradients="zero")
         return [tf.convert_to_tensor(each) for each in found]
 
-    return np.array([_flat(gradient(examples, seeds, tf.constant(i))) for i in range(_RECORDS)])
+    return gradient.get_concrete_function(examples, seeds, tf.constant(0))
 
 
 def _flat(tensors: Sequence[tf.Tensor]) -> Any:

@@ -16,6 +16,7 @@ from tf_idp.training.gradients.tracing import Graph
 from tf_idp.training.layers import all_layers
 
 Rule = Callable[[Any, Any, Any], Mapping[str, tuple[tf.Tensor, tf.Tensor]]]
+BY_RULE = "registered rule"
 _RULES: dict[type, Rule] = {}
 
 
@@ -65,7 +66,7 @@ class Call:
                 )
             return left, right
 
-        route = Route("registered rule", self.output, parts, products.outer)
+        route = Route(BY_RULE, self.output, parts, products.outer)
         return route.restored(reshaper(variable.shape))
 
     def _apply(self, slope: Any) -> Mapping[str, tuple[tf.Tensor, tf.Tensor]]:

@@ -1,0 +1,69 @@
+"""`check_model` passes what is right, fails what is wrong, and says when it cannot tell."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import tf_idp
+from tests.helpers import open_plan
+from tf_idp.mechanism import products
+
+PLAN = open_plan(5, clips=1)
+
+
+def checked(shape, *stack, loss="mse"):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input(shape), *stack])
+    model.compile(tf_idp.IndividualizedDPKerasSGD(PLAN), loss)
+    data = np.ones((5, *shape)), np.ones((5, *model.output_shape[1:]))
+    return tf_idp.check_model(model, tf_idp.PoissonBatches(data, PLAN))
+
+
+class Faint(keras.Layer):
+    def build(self, shape):
+        self.kernel = self.add_weight((4, 4), name="kernel")
+
+    def call(self, x):
+        return x + x @ (1e-3 * self.kernel)
+
+
+@pytest.mark.parametrize("front", [0, 1], ids=["alone", "beside a larger gradient"])
+def test_a_rule_of_the_wrong_size_is_found(front, monkeypatch):
+    monkeypatch.setattr("tf_idp.training.gradients.rules._RULES", {})
+    tf_idp.register_gradient_rule(Faint, lambda _, x, slope: {"kernel": (x, 2e-3 * slope)})
+    check = checked((4,), *[layers.Dense(4)] * front, Faint())
+    assert not check.ok and check.error == pytest.approx(1, rel=1e-3)
+
+
+def test_the_rounding_margin_of_a_wide_layer_is_no_mismatch():
+    centred = layers.Rescaling(1, offset=-0.5)
+    check = checked((256, 768), centred, layers.Dense(768, use_bias=False), loss=signed_loss)
+    assert check.ok and 0.01 < check.margin < 0.1
+    assert f"{check.margin:.1%} too large" in str(check)
+
+
+def signed_loss(y, prediction):
+    return ops.sum((y - 0.5) * prediction, axis=(1, 2))
+
+
+def test_a_norm_that_is_too_small_is_found(monkeypatch):
+    exact = products.gram_norms
+    monkeypatch.setattr(products, "gram_norms", lambda *sides: 0.81 * exact(*sides))
+    check = checked((4,), layers.Dense(4, use_bias=False))
+    assert not check.ok and check.error == pytest.approx(0.1, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("function", "obstacle"),
+    [(lambda x: tf.nn.dropout(x, 0.5), "tf.random"), (lambda x: x / 0, "not finite")],
+)
+def test_what_cannot_be_compared_is_not_called_a_mismatch(function, obstacle):
+    check = checked((4,), layers.Dense(4), layers.Lambda(function))
+    assert not check.ok and obstacle in str(check) and "DOES NOT MATCH" not in str(check)
+
+
+def test_random_crops_have_one_shape():
+    check = checked((5, 5, 1), layers.RandomCrop(3, 3), layers.Dense(1))
+    assert check.ok and check.records.startswith("tf.vectorized_map")
