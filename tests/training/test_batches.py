@@ -4,6 +4,7 @@ import io
 import time
 import traceback
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -14,6 +15,7 @@ import tensorflow as tf
 import tf_idp
 from tests.helpers import open_plan, probe, updates
 from tf_idp import PoissonBatches
+from tf_idp.mechanism.sources import open_source
 
 X, Y = 9 * np.eye(6, dtype="float32"), np.array([0, 1, 1, 0, 1, 1])
 DATASET = tf.data.Dataset.from_tensor_slices((X, Y))
@@ -146,18 +148,30 @@ def test_a_source_that_mixes_the_records_of_one_read_is_refused():
         PoissonBatches(BulkReader(lambda index: np.positive(X[index], out=buffer)), open_plan(6))
 
 
-def test_a_source_may_seek_in_one_file(monkeypatch):
-    """The next batch and the later physical batches are read by different threads."""
-    monkeypatch.setattr("tf_idp.training.drawing._HELD_BYTES", 0)
-    plan, file = open_plan(6, clips=1, steps=4, epochs=1), io.BytesIO(X.tobytes())
-
+def seeking_in(file):
     def read(index):
         file.seek(24 * index)
         time.sleep(0.005)
         return np.frombuffer(file.read(24), "float32")
 
-    found = updates(probe(plan, 6, physical_batch_size=2), PoissonBatches(Reader(read), plan))
+    return Reader(read)
+
+
+def test_a_source_may_seek_in_one_file(monkeypatch):
+    """The next batch and the later physical batches are read by different threads."""
+    monkeypatch.setattr("tf_idp.training.drawing._HELD_BYTES", 0)
+    plan, source = open_plan(6, clips=1, steps=4, epochs=1), seeking_in(io.BytesIO(X.tobytes()))
+    found = updates(probe(plan, 6, physical_batch_size=2), PoissonBatches(source, plan))
     np.testing.assert_allclose(found, np.ones((4, 6)))
+
+
+def test_two_sources_may_seek_in_one_file():
+    """A callback may read held-out records while the next batch is being read."""
+    file = io.BytesIO(X.tobytes())
+    sources = open_source(seeking_in(file), 6), open_source(seeking_in(file), None)
+    with ThreadPoolExecutor(2) as threads:
+        found = list(threads.map(lambda each: each.fetch(np.arange(6))[0], sources))
+    np.testing.assert_array_equal(found, [X, X])
 
 
 def batch_generator():

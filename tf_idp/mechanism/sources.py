@@ -18,6 +18,8 @@ from tf_idp.mechanism.datasets import UnfitDataError, read_if_fit, refuse_batche
 from tf_idp.mechanism.sampling import Indices
 
 _CHUNK, _TRIED = 2048, 16
+# One for all sources: a training and a held-out split may be views of the same open file.
+_READING = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -236,14 +238,15 @@ def _from_random_access(source: Any) -> Source:
     """
     if len(source) == 0:
         raise ValueError("The data source is empty. Check its split.")
-    spec = _random_access_spec(source)
-    leaves, lock = tf.nest.flatten(spec), threading.Lock()
+    with _READING:
+        spec = _random_access_spec(source)
+    leaves = tf.nest.flatten(spec)
 
     def fetch(indices: Indices) -> Columns:
         distinct, inverse = np.unique(indices, return_inverse=True)
         keys = distinct.tolist()
         many = getattr(source, "__getitems__", None)
-        with lock:
+        with _READING:
             records = many(keys) if many else (source[key] for key in keys)
             rows = [tf.nest.flatten(_as_record(record)) for record in records]
         return [as_column([row[i] for row in rows], leaf)[inverse] for i, leaf in enumerate(leaves)]
