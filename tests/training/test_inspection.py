@@ -37,6 +37,16 @@ def test_a_rule_of_the_wrong_size_is_found(front, monkeypatch):
     assert not check.ok and check.error == pytest.approx(1, rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [(lambda _, *pair: {"kernal": pair}, "'kernal'.*'kernel'"), (lambda _, *pair: pair, "a dict")],
+)
+def test_a_rule_that_names_no_weight_is_an_error(rule, message, monkeypatch):
+    monkeypatch.setattr("tf_idp.training.gradients.rules._RULES", {Faint: rule})
+    with pytest.raises((TypeError, ValueError), match=message):
+        checked((4,), Faint())
+
+
 def test_the_rounding_margin_of_a_wide_layer_is_no_mismatch():
     centred = layers.Rescaling(1, offset=-0.5)
     check = checked((256, 768), centred, layers.Dense(768, use_bias=False), loss=signed_loss)
@@ -62,6 +72,14 @@ def test_a_norm_that_is_too_small_is_found(monkeypatch):
 def test_what_cannot_be_compared_is_not_called_a_mismatch(function, obstacle):
     check = checked((4,), layers.Dense(4), layers.Lambda(function))
     assert not check.ok and obstacle in str(check) and "DOES NOT MATCH" not in str(check)
+
+
+def test_a_contrastive_loss_does_not_pass_for_want_of_a_gradient():
+    def contrastive(y, prediction):
+        return -tf.linalg.diag_part(ops.log_softmax(prediction @ ops.transpose(y)))
+
+    check = checked((4,), layers.Dense(2), loss=contrastive)
+    assert not check.ok and "one record at a time" in str(check)
 
 
 def test_random_crops_have_one_shape():

@@ -113,6 +113,11 @@ def _checked(
             "the gradients of the synthetic records, which hold numbers from 0 to 1, are not "
             "finite. Look for a division by zero or an overflow in the model and the loss."
         )
+    if not rows.any():
+        return not_compared(
+            "no synthetic record has a gradient. The loss sees one record at a time, so one that "
+            "contrasts the records of a batch teaches nothing: put the negatives into each record."
+        )
     norms = np.linalg.norm(rows, axis=1)
     clip_norms = np.linspace(0.3, 0.7, _RECORDS) * norms
     found, bounds = _private_sum(model, choice.per_record, examples, seeds, clip_norms)

@@ -42,7 +42,7 @@ def route_through(op: tf.Operation, index: int, records: int | None) -> Route:
     if records and op.type in ("BiasAdd", "AddV2", "Mul"):
         return _elementwise(op, index, records)
     if op.type in _ELEMENTWISE:
-        raise Unproven("it acts element by element, so its gradients are small")
+        raise Unproven("it acts element by element, which is cheap if it is small")
     is_filter = op.type in _CONVOLUTIONS and index == _CONVOLUTIONS[op.type][0]
     if not (op.type in PRODUCTS or is_filter or (op.type == "GatherV2" and index == 0)):
         raise Unproven(f"it is read by {op.type}, which has no rule")

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_idp.mechanism import products
 from tf_idp.mechanism.clipping import widened
+from tf_idp.privacy.budgets import listed
 from tf_idp.training.gradients.routes import Parts, Route, Unproven, reshaper
 from tf_idp.training.gradients.tracing import Graph
 from tf_idp.training.layers import all_layers
@@ -31,8 +32,7 @@ def register_gradient_rule(layer_class: type, rule: Rule) -> None:
         rule: Takes the layer, the first argument of its `call` and the gradient of its output, for
             a batch of one record. Returns, by weight name, matrices `(left, right)` of shapes
             [T, D] and [T, P] such that `transpose(left) @ right`, reshaped, is that weight's
-            gradient. Weights that it leaves out, and those of inner layers, are
-            handled as usual.
+            gradient. Weights that it leaves out, and those of inner layers, are handled as usual.
     """
     if not (isinstance(layer_class, type) and issubclass(layer_class, keras.Layer)):
         raise TypeError(f"layer_class is {layer_class!r}. Pass a subclass of keras.Layer.")
@@ -70,7 +70,20 @@ class Call:
         return route.restored(reshaper(variable.shape))
 
     def _apply(self, slope: Any) -> Mapping[str, tuple[tf.Tensor, tf.Tensor]]:
-        return _RULES[type(self.layer)](self.layer, self.inputs, slope)
+        result = _RULES[type(self.layer)](self.layer, self.inputs, slope)
+        rule = f"The gradient rule for {type(self.layer).__name__}"
+        if not isinstance(result, Mapping):
+            raise TypeError(
+                f"{rule} returned a {type(result).__name__}. Return a dict from weight names to "
+                "pairs (left, right)."
+            )
+        names = [each.name for each in self.layer.weights]
+        if unknown := [name for name in result if name not in names]:
+            raise ValueError(
+                f"{rule} returned {listed(unknown)}, but {self.layer.name!r} has no such weight. "
+                f"Use the names given to add_weight: {listed(names)}."
+            )
+        return result
 
 
 @contextlib.contextmanager
