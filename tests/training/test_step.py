@@ -226,3 +226,20 @@ def test_a_batch_that_overflows_is_ranked_by_the_same_losses(mode):
     without, with_one = (updates(model, each, rewind=True, epochs=1) for each in batches)
     assert np.linalg.norm(without) > 0.5
     assert np.linalg.norm(with_one - without) < 1e-3
+
+
+@pytest.mark.parametrize("path", ["batched", "mapped"])
+def test_both_passes_over_physical_batches_see_the_same_dropout(path):
+    """Each record has columns of its own, so the update shows its mask and its INO weight."""
+    count, width = 16, 40
+    plan, x = open_plan(count, clips=100), np.repeat(np.eye(count), width, axis=1)
+    ties = np.arange(count) / count  # The rest of a loss is a whole number.
+    front = {"batched": [layers.Dropout(0.5)], "mapped": [layers.Dropout(0.5), layers.Lambda(abs)]}
+    importance = BetaTail(fraction=1, alpha=1, beta=1)
+    model = probe(plan, count * width, *front[path], importance=importance, physical_batch_size=4)
+    kernel = np.tile(np.arange(width), (count, 1))
+    model.set_weights([kernel.reshape(-1, 1)])
+    rows = updates(model, PoissonBatches((x, ties), plan)).reshape(count, -1)
+    losses = ties + 2 * (kernel * (rows > 0)).sum(axis=1)
+    ranks = np.argsort(np.argsort(losses))
+    np.testing.assert_allclose(rows.max(axis=1) / 2, (ranks + 0.5) / count, atol=1e-4)
