@@ -10,6 +10,9 @@ Argument: a dot product of length n is off by at most n u times the product of t
 being the unit roundoff. With S = Σ_t |left_t| |right_t|, the double sum is thus off by at most
 (D + P + 2T + 8) u S², to first order, and twice that is added. The same term keeps factor × S
 below C / √u, so the rounding of the weighted sum, about u × factor × S, stays far below C as well.
+
+For unrelated positions S² is T times the squared norm, so on long sequences that term would clip
+too much. The matrices are then made in float64, and only what the weighted sum needs is kept of it.
 """
 
 import dataclasses
@@ -19,6 +22,9 @@ import tensorflow as tf
 
 from tf_idp.mechanism.clipping import Cleaner, Explicit, RecordGradients, scaled, squared_rows
 from tf_idp.mechanism.hardware import on_gpu
+
+_MOST_EXCESS = 0.02  # Of a squared norm, for unrelated positions.
+_SLACK_FOR_SUM = 2.0**-18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,12 +78,18 @@ def gram_norms(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
 
     if positions == 1:
         return reach(*(squared_rows(tf.squeeze(side, 1))[:, None] for side in (left, right)))
-    grams = [tf.matmul(side, side, transpose_b=True) for side in (left, right)]
-    estimate = tf.reduce_sum(tf.reduce_sum(grams[0] * grams[1], axis=2), axis=1)
-    slack = (left.shape[2] + right.shape[2] + 2 * positions + 8) * float(precision.eps)
+    roundings = left.shape[2] + right.shape[2] + 2 * positions + 8
+    slack, sides = roundings * float(precision.eps), [left, right]
     if left.dtype == tf.float32 and _may_use_tensor_float_32():
         slack += 2.0**-8  # Four factors, each cut to 10 bits.
-    return tf.abs(tf.cast(estimate, tf.float64)) + slack * reach(*map(tf.linalg.diag_part, grams))
+    elif slack * positions > _MOST_EXCESS:
+        slack = roundings * float(np.finfo(np.float64).eps) + _SLACK_FOR_SUM
+        sides = [tf.cast(side, tf.float64) for side in sides]
+    grams = [tf.matmul(side, side, transpose_b=True) for side in sides]
+    estimate = tf.reduce_sum(tf.reduce_sum(grams[0] * grams[1], axis=2), axis=1)
+    # What overflows in the type of the sum is not finite, so that no factor is too small for it.
+    squares = (tf.cast(tf.linalg.diag_part(gram), left.dtype) for gram in grams)
+    return tf.abs(tf.cast(estimate, tf.float64)) + slack * reach(*squares)
 
 
 def _may_use_tensor_float_32() -> bool:
