@@ -21,7 +21,7 @@ PEERS = {
     "opacus": (["torch==2.13.0", "opacus==1.6.0"], ["ghost", "hooks", "ew"]),
     "jax-privacy": (
         ["jax==0.10.2", "jax-privacy==2.0.0"],
-        ["microbatch 4", "microbatch 32"],
+        ["microbatch 1", "microbatch 4", "microbatch 32"],
     ),
 }
 
