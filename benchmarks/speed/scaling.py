@@ -35,7 +35,7 @@ CHECKS: dict[str, tuple[str, int, int, dict[str, Any], dict[str, Any]]] = {
 
 
 def write_records(folder: Path) -> None:
-    """Files of over four times `MEMORY_LIMIT`. Writing them leaves them in the page cache."""
+    """Files of over four times `MEMORY_LIMIT`."""
     rng = np.random.default_rng(0)
     np.save(folder / "y.npy", rng.integers(0, 10, RECORDS, np.int32))
     block = rng.random((RECORDS // 100, WIDTH), np.float32)
@@ -51,7 +51,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="*", help=f"any of {', '.join(CHECKS)}; all by default")
     parser.add_argument(
-        "--folder", help="where 'disk' puts 9 GB for a while; it needs 20 GB of RAM"
+        "--folder",
+        help="where 'disk' puts 9 GB; /dev/shm keeps them cached, with 20 GB of RAM",
     )
     options = parser.parse_args()
     if unknown := set(options.checks) - set(CHECKS):
