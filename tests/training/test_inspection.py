@@ -47,11 +47,22 @@ def test_a_rule_that_names_no_weight_is_an_error(rule, message, monkeypatch):
         checked((4,), Faint())
 
 
-def test_the_rounding_margin_of_a_wide_layer_is_no_mismatch():
-    centred = layers.Rescaling(1, offset=-0.5)
-    check = checked((256, 768), centred, layers.Dense(768, use_bias=False), loss=signed_loss)
+def test_the_rounding_margin_of_a_wide_layer_is_no_mismatch(monkeypatch):
+    monkeypatch.setattr(products, "_may_use_tensor_float_32", lambda: True)
+    check = checked_wide(positions=32)
     assert check.ok and 0.01 < check.margin < 0.1
     assert f"{check.margin:.1%} too large" in str(check)
+
+
+@pytest.mark.parametrize("positions", [80, 256])
+def test_the_rounding_margin_of_a_long_sequence_stays_under_a_hundredth(positions):
+    check = checked_wide(positions)
+    assert check.ok and 0 < check.margin < 0.01
+
+
+def checked_wide(positions):
+    stack = layers.Rescaling(1, offset=-0.5), layers.Dense(768, use_bias=False)
+    return checked((positions, 768), *stack, loss=signed_loss)
 
 
 def signed_loss(y, prediction):
