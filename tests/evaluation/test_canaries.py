@@ -106,7 +106,8 @@ def test_a_seeded_run_is_convicted_of_replaying_its_noise():
     ],
 )
 def test_methods_and_options_are_cleared(method, options):
-    audit = tf_idp.audit_plan(calibrated(method), canaries=256, **options, **SURE)
+    # With so many canaries, the binomial and χ² tails put the bound below 0.2 with chance < 1e-7.
+    audit = tf_idp.audit_plan(calibrated(method), canaries=1024, **options, **SURE)
     assert audit.passed, audit
     assert audit["a"].epsilon_lower_gaussian > 0.2
 
