@@ -342,6 +342,7 @@ def test_a_keras_hub_task_converts_and_loads(tmp_path):
     copy.save(tmp_path / "copy.keras")
     loaded = keras.models.load_model(tmp_path / "copy.keras")
     assert_same_function(loaded, task, x)
-    loaded.compile(tf_idp.IndividualizedDPKerasSGD(plan), "sparse_categorical_crossentropy")
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    loaded.compile(tf_idp.IndividualizedDPKerasSGD(plan), loss)
     check = tf_idp.check_model(loaded, batches)
     assert check.ok and all(each.fast for each in check.weights)

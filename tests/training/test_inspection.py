@@ -93,6 +93,13 @@ def test_a_contrastive_loss_does_not_pass_for_want_of_a_gradient():
     assert not check.ok and "one record at a time" in str(check)
 
 
+def test_logits_taken_for_probabilities_get_a_remedy():
+    negative = keras.initializers.Constant(-1)
+    logits = layers.Dense(2, kernel_initializer=negative, bias_initializer=negative)
+    check = checked((4,), logits, loss="binary_crossentropy")
+    assert not check.ok and "from_logits=True" in str(check)
+
+
 def test_random_crops_have_one_shape():
     check = checked((5, 5, 1), layers.RandomCrop(3, 3), layers.Dense(1))
     assert check.ok and check.records.startswith("tf.vectorized_map")

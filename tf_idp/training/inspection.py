@@ -115,8 +115,9 @@ def _checked(
         )
     if not rows.any():
         return not_compared(
-            "no synthetic record has a gradient. The loss sees one record at a time, so one that "
-            "contrasts the records of a batch teaches nothing: put the negatives into each record."
+            "no synthetic record has a gradient. If the model returns logits, give the loss "
+            "from_logits=True. Also, the loss sees one record at a time, so one that contrasts "
+            "the records of a batch teaches nothing: put the negatives into each record."
         )
     norms = np.linalg.norm(rows, axis=1)
     clip_norms = np.linspace(0.3, 0.7, _RECORDS) * norms
