@@ -10,7 +10,7 @@ from tf_idp import _registration
 from tf_idp.privacy.budgets import Group
 from tf_idp.privacy.calibration import calibrate
 from tf_idp.privacy.errors import BudgetExhaustedError, PrivacyError, PrivacyWarning
-from tf_idp.privacy.plan import Phase, Plan
+from tf_idp.privacy.plan import Correction, Phase, Plan
 from tf_idp.storage.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BetaTail",
     "BudgetExhaustedError",
+    "Correction",
     "CustomTail",
     "Group",
     "GroupValidation",

@@ -18,7 +18,7 @@ from tf_idp.storage.files import write_atomically
 from tf_idp.storage.ledger import Ledger
 
 _RUN = "--batch-size 1024 --epochs 10 --clip 1"
-_PASSED_ON = ("batch_size", "l2_norm_clip", "epochs", "steps", "method", "accountant")
+_PASSED_ON = ("batch_size", "l2_norm_clip", "epochs", "steps", "method", "accountant", "correction")
 
 
 def add_to(commands: Any) -> None:
@@ -56,6 +56,12 @@ def add_to(commands: Any) -> None:
     run.add_argument("--balance", type=float, help="for balanced: 0 best overall, 1 best worst-off")
     run.add_argument(
         "--sample-share", type=float, metavar="SHARE", help="for combined: 0 scale, 1 sample"
+    )
+    run.add_argument(
+        "--correction",
+        type=float,
+        metavar="SHARE",
+        help="the part of each budget that corrects the outputs (default: 0.1 for balanced, else 0)",
     )
     run.add_argument(
         "--after",

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_idp.privacy import arguments
 from tf_idp.privacy.errors import PrivacyError
+from tf_idp.privacy.plan import Plan
 
 _FRACTION = 0.8
 _CELLS = 1024
@@ -102,7 +103,10 @@ class CustomTail:
 Importance = BetaTail | CustomTail
 
 
-def as_importance(value: Any) -> Importance | None:
+def for_plan(value: Any, plan: Plan) -> Importance | None:
+    """The optimizer's `importance=`. INO chases noisy labels, which no correction can undo."""
+    if isinstance(value, str) and value == "auto":
+        return None if plan.correction else BetaTail()
     if value is None or type(value) in (BetaTail, CustomTail):
         return value
     if callable(value) and not isinstance(value, type):

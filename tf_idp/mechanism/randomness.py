@@ -27,6 +27,8 @@ class Purpose(enum.IntEnum):
     DROPOUT = 2
     NOISE = 3
     SHARDING = 4
+    CORRECTION_SAMPLING = 5
+    CORRECTION_NOISE = 6
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,7 +26,7 @@ _MOST_HANDICAP = 0.55
 _STRICT_SHARE = 0.1
 
 
-def balanced(request: Request, balance: float) -> list[Phase]:
+def balanced(request: Request, balance: float, *, is_corrected: bool) -> list[Phase]:
     needed = request.multipliers()
     # How much more influence than the strictest group each could have, and the mean of that.
     strictest = _strictest(needed, request.shares)
@@ -34,10 +34,11 @@ def balanced(request: Request, balance: float) -> list[Phase]:
     mean_surplus = float(request.shares @ surplus)
     if needed.max() == needed.min():
         return [uniform(request)]
-    tilt = max(0.0, 1 - 1 / mean_surplus)
 
-    # The early phase leaves the model leaning towards the relaxed groups. Equal influence would
-    # not undo that in time, so they get less than the strictest group, in step with the lean.
+    # The early phase leaves the model leaning towards the relaxed groups. A correction removes what
+    # equal influence leaves of that, and its averaging settles the model. Without one, they get
+    # less than the strictest group, in step with the lean, and the late steps are shorter.
+    tilt = 0.0 if is_corrected else max(0.0, 1 - 1 / mean_surplus)
     evened = 1 - min(tilt, _MOST_HANDICAP) * (1 - 1 / surplus)
     evenness = min(1.0, 2 * balance)
     late = np.maximum(strictest, needed) / (surplus ** (1 - evenness) * evened**evenness)
@@ -50,7 +51,7 @@ def balanced(request: Request, balance: float) -> list[Phase]:
 
     early = least_multipliers(request.targets, schedule)
 
-    # Less noise for the same signal allows longer steps early; shorter ones late settle the model.
+    # Less noise for the same signal allows longer steps early.
     early_clip = min(_MOST_EARLY_CLIP, mean_surplus**_EARLY_CLIP_POWER)
     phases = (early_steps, early, early_clip), (late_steps, late, 1 - _LATE_CLIP_CUT * tilt)
     return [_phase(request, *phase) for phase in phases if phase[0]]

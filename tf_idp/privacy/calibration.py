@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tf_idp.privacy import arguments, published
+from tf_idp.privacy import arguments, published, reserve
 from tf_idp.privacy.allowance import Allowance
 from tf_idp.privacy.balanced import DEFAULT_BALANCE, balanced
 from tf_idp.privacy.budgets import Group, Name, checked_groups, listed, looks_empty, strictest_first
 from tf_idp.privacy.errors import PrivacyWarning
 from tf_idp.privacy.ledger import Ledger
-from tf_idp.privacy.plan import Phase, Plan, checked_accountant
+from tf_idp.privacy.plan import Correction, Phase, Plan, checked_accountant
 from tf_idp.privacy.targets import Target, targets_of
 
 METHODS = ("balanced", "uniform", "sample", "scale", "combined")
@@ -32,6 +32,7 @@ def calibrate(
     after: Ledger | None = None,
     balance: float | None = None,
     sample_share: float | None = None,
+    correction: float | None = None,
 ) -> Plan:
     """Finds sampling rates, clip norms and noise that keep every group within its budget.
 
@@ -51,6 +52,9 @@ def calibrate(
         balance: For `"balanced"`: from 0 (best overall) to 1 (protect the worst-off group). The
             default is 0.5.
         sample_share: For `"combined"`: from 0 (Scale) to 1 (Sample). The default is 0.5.
+        correction: The part of each budget that goes on making the outputs true: the last step
+            then averages the weights, and fits a private slope and offsets into the last layer.
+            The default is 0.1 for `"balanced"`, and 0, which turns all that off, for the others.
 
     Raises:
         PrivacyError: A budget is too small to be met, or the groups are not the ledger's.
@@ -77,12 +81,22 @@ def calibrate(
         arguments.steps_of_run(epochs, steps, total, batch_size),
         arguments.positive("l2_norm_clip", l2_norm_clip),
     )
+    final = None
+    if share := _correction_share(correction, method):
+        final, request = reserve.reserve(request, share)
+        final = Correction(final.noise_std, dict.fromkeys(groups, 0.0) | dict(final.clip_norms))
     phases = [_for_all(groups, each) for each in _phases(request, method, balance, sample_share)]
-    plan = Plan(groups, delta, phases, accountant, epochs=epochs)
+    plan = Plan(groups, delta, phases, accountant, epochs=epochs, correction=final)
     object.__setattr__(plan, "_needs_ledger", isinstance(after, Ledger))
     for concern in _concerns(plan, request, method):
         _warn(concern)
     return plan
+
+
+def _correction_share(correction: float | None, method: str) -> float:
+    if correction is None:
+        return reserve.DEFAULT_SHARE if method == "balanced" else 0.0
+    return arguments.number("correction", correction, "from 0 to 0.5", lambda v: 0 <= v <= 0.5)
 
 
 def _allowances(ledger: Ledger | None) -> Mapping[Name, Allowance]:
@@ -122,9 +136,8 @@ def _phases(
     request: published.Request, method: str, balance: float | None, sample_share: float | None
 ) -> list[Phase]:
     if method == "balanced":
-        return balanced(
-            request, DEFAULT_BALANCE if balance is None else arguments.share("balance", balance)
-        )
+        balance = DEFAULT_BALANCE if balance is None else arguments.share("balance", balance)
+        return balanced(request, balance, is_corrected=bool(request.targets[0].reserved))
     if method == "combined":
         share = 0.5 if sample_share is None else arguments.share("sample_share", sample_share)
         return [published.combined(request, share)]

@@ -32,7 +32,8 @@ def of_run(run: Run) -> tuple[str, dict[str, Any]]:
     data = statement.to_data(rows, [plan_to_data(run.plan)], seeded=run.seeded, **how)
     if run.seeded:
         return _NOT_PRIVATE, data
-    return statement.in_words(rows, run.plan.steps, **how), data
+    notes = statement.correction_notes([run.plan])
+    return statement.in_words(rows, run.plan.steps, notes, **how), data
 
 
 def of_lifetime(
@@ -63,6 +64,7 @@ def of_lifetime(
     notes = [
         "The figures are lifetime budgets, which cover several runs together. Charged so far: "
         f"{'; '.join(each.summary() for each in entries) or 'nothing'}.",
+        *statement.correction_notes([each.plan for each in trained]),
         *([_SEARCHED] if any(isinstance(each, Search) for each in entries) else []),
     ]
     steps = sum(max(e.plan.steps, e.steps if isinstance(e, Run) else 0) for e in trained)

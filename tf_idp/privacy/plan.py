@@ -23,8 +23,9 @@ from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.privacy.orders import Floats, GaussianSteps
 from tf_idp.privacy.renyi import epsilon_and_order
 
-# Version 2 added noisy counts and the accountant "pld". Other plans are written as version 1.
-_FORMAT, _VERSION = "tf_idp.plan", 2
+# Version 2 added noisy counts and the accountant "pld", and version 3 the correction. A plan is
+# written in the lowest version that holds it.
+_FORMAT, _VERSION = "tf_idp.plan", 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +65,36 @@ class Phase:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class Correction:
+    """The noisy sums from which a plan's last step fits the slope and offsets of the outputs.
+
+    Together they are one Gaussian mechanism over all records, charged with that step.
+
+    Attributes:
+        noise_std: Standard deviation of the noise, were they all one sum.
+        clip_norms: Each group's bound on the L2 norm of a record's term. From 1 on a record counts
+            in full, and 0 leaves the group out.
+    """
+
+    noise_std: float
+    clip_norms: Mapping[Any, float]
+
+    def __post_init__(self) -> None:
+        norms = {
+            name: arguments.non_negative(f"clip_norms[{name!r}]", norm)
+            for name, norm in ByGroup(self.clip_norms, "clip_norms").items()
+        }
+        noise_std = arguments.positive("noise_std", self.noise_std)
+        _settle(self, noise_std=noise_std, clip_norms=ByGroup(norms))
+
+
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Plan:
     """Every step of a training run, fixed beforehand. It cannot exist if a group would overspend.
 
     `calibrate` makes plans; they can also be written by hand. Two plans are equal when their
-    groups, delta, phases and accountant are.
+    groups, delta, phases, accountant and correction are.
 
     Attributes:
         groups: Name to `Group`.
@@ -78,6 +103,7 @@ class Plan:
         accountant: `"rdp"` or `"pld"`.
         epochs: Into how many epochs `fit` divides the steps. By default the expected number of
             passes over the data. It has no bearing on privacy.
+        correction: What the last step spends on making the outputs true, or `None`.
     """
 
     groups: Mapping[Name, Group]
@@ -85,6 +111,7 @@ class Plan:
     phases: tuple[Phase, ...]
     accountant: str
     epochs: float = dataclasses.field(compare=False)
+    correction: Correction | None
     # Set by `calibrate(after=)`, to catch a forgotten `ledger=`. It is neither saved nor compared.
     _needs_ledger = False
 
@@ -96,6 +123,7 @@ class Plan:
         accountant: str = "rdp",
         *,
         epochs: float | None = None,
+        correction: Correction | None = None,
     ) -> None:
         groups = checked_groups(groups)
         _settle(
@@ -104,6 +132,7 @@ class Plan:
             delta=arguments.delta("delta", delta),
             phases=_checked_phases(phases, groups),
             accountant=checked_accountant(accountant),
+            correction=_checked_correction(correction, groups),
         )
         _settle(self, epochs=_checked_epochs(self, epochs))
         _refuse_overspending(self)
@@ -149,7 +178,11 @@ class Plan:
             unit: `"record"`, or `"person"` for training with `PoissonBatches(units=)`.
         """
         return statement.in_words(
-            guarantees(self), self.steps, unit=unit, accountant=self.accountant
+            guarantees(self),
+            self.steps,
+            statement.correction_notes([self]),
+            unit=unit,
+            accountant=self.accountant,
         )
 
     def to_json(self) -> str:
@@ -211,13 +244,23 @@ def delta_of(plan: Plan, name: Name) -> float:
 
 def steps_met_by(plan: Plan, name: Name, steps: int) -> Iterator[GaussianSteps]:
     """The plan's first `steps` steps, as the mechanisms that one group meets."""
+    for numbers, each in schedule(plan, name):
+        if numbers.start < steps:
+            yield each._replace(steps=min(steps, numbers.stop) - numbers.start)
+
+
+def schedule(plan: Plan, name: Name) -> Iterator[tuple[range, GaussianSteps]]:
+    """Each mechanism that one group meets, with the numbers of the steps that run it."""
+
+    def multiplier(part: Phase | Correction) -> float:
+        return part.noise_std / part.clip_norms[name] if part.clip_norms[name] else math.inf
+
+    start = 0
     for phase in plan.phases:
-        if steps <= 0:
-            return
-        clip = phase.clip_norms[name]
-        multiplier = phase.noise_std / clip if clip else math.inf
-        yield GaussianSteps(phase.sample_rates[name], multiplier, min(steps, phase.steps))
-        steps -= phase.steps
+        numbers = range(start, start := start + phase.steps)
+        yield numbers, GaussianSteps(phase.sample_rates[name], multiplier(phase), phase.steps)
+    if plan.correction:
+        yield range(start - 1, start), GaussianSteps(1.0, multiplier(plan.correction), 1)
 
 
 def expected_batch_size(plan: Plan, phase: Phase) -> float:
@@ -250,7 +293,7 @@ def checked_accountant(accountant: str) -> str:
 def plan_to_data(plan: Plan) -> dict[str, Any]:
     """The plan as JSON values. A phase's lists are in the order of the groups."""
     is_counted = any(group.count for group in plan.groups.values())
-    return {
+    data = {
         "format": _FORMAT,
         "version": 1 if plan.accountant == "rdp" and not is_counted else 2,
         "accountant": plan.accountant,
@@ -268,6 +311,11 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
             for phase in plan.phases
         ],
     }
+    if plan.correction is None:
+        return data
+    norms = [plan.correction.clip_norms[name] for name in plan.groups]
+    correction = {"noise_std": plan.correction.noise_std, "clip_norms": norms}
+    return data | {"version": 3, "correction": correction}
 
 
 def plan_from_data(data: Any) -> Plan:
@@ -283,7 +331,11 @@ def plan_from_data(data: Any) -> Plan:
             )
             for phase in data["phases"]
         ]
-        return Plan(groups, data["delta"], phases, data["accountant"], epochs=data["epochs"])
+        options = {"epochs": data["epochs"], "correction": None}
+        if data["version"] >= 3:
+            norms = dict(zip(groups, data["correction"]["clip_norms"], strict=True))
+            options["correction"] = Correction(data["correction"]["noise_std"], norms)
+        return Plan(groups, data["delta"], phases, data["accountant"], **options)
 
 
 def _settle(frozen: object, **fields: object) -> None:
@@ -307,6 +359,19 @@ def _checked_phases(phases: Sequence[Phase], groups: Mapping[Name, Group]) -> tu
                     f"{listed(groups)}. Give one number for each group; a rate of 0 leaves it out."
                 )
     return tuple(phases)
+
+
+def _checked_correction(
+    correction: Correction | None, groups: Mapping[Name, Group]
+) -> Correction | None:
+    if not isinstance(correction, Correction | None):
+        raise TypeError(f"correction is {correction!r}. Pass a tf_idp.Correction, or None.")
+    if correction and set(correction.clip_norms) != set(groups):
+        raise ValueError(
+            f"The correction has clip_norms for {listed(correction.clip_norms)}, but the groups "
+            f"are {listed(groups)}. Give one number for each group; 0 leaves it out."
+        )
+    return correction
 
 
 def _checked_epochs(plan: Plan, epochs: float | None) -> float:

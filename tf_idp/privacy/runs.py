@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from tf_idp.privacy import arguments
 from tf_idp.privacy.budgets import Group, Name
 from tf_idp.privacy.orders import GaussianSteps
-from tf_idp.privacy.plan import Plan, plan_from_data, plan_to_data, steps_met_by
+from tf_idp.privacy.plan import Plan, plan_from_data, plan_to_data, schedule
 from tf_idp.privacy.renyi import rdp_at
 from tf_idp.privacy.statement import checked_unit
 
@@ -78,12 +78,11 @@ class Run:
     def met_by(self, name: Name) -> list[GaussianSteps]:
         if name not in self.plan.groups:
             return []
-        events, start = [], 0
-        for phase in steps_met_by(self.plan, name, self.plan.steps):
-            stop = start + phase.steps
+        events = []
+        for numbers, mechanism in schedule(self.plan, name):
+            start, stop = numbers.start, numbers.stop
             taken = (range(max(s.start, start), min(s.stop, stop)) for s in self.stretches.values())
-            events.append(phase._replace(steps=sum(map(len, taken))))
-            start = stop
+            events.append(mechanism._replace(steps=sum(map(len, taken))))
         return [each for each in events if each.steps]
 
     def divergence(self, name: Name, order: float) -> float:

@@ -33,12 +33,16 @@ _ATTACKS = (
 )
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 # A whole curve takes a tenth of a second for each group and phase.
-_MOST_CURVES = 12
+_MOST_CURVES = 18
 _MOST_TABLE_GROUPS, _SHOWN_GROUPS = 30, 12
 _METHOD = (
     "{length} Each step samples {units} independently (Poisson "
     "sampling), bounds each {unit}'s gradient by the group's clip norm, and adds Gaussian "
     "noise. The cost is computed with {accountant}."
+)
+_CORRECTED = (
+    "The last step of a run also adds Gaussian noise to a few bounded sums over the data, from "
+    "which the slope and offsets of the outputs are corrected. The guarantees include that cost."
 )
 _ACCOUNTANTS = {"rdp": "Rényi differential privacy", "pld": "privacy loss distributions"}
 _PLURALS = {"record": "records", "person": "people"}
@@ -125,6 +129,10 @@ def in_words(
     return "\n\n".join(parts) + "\n"
 
 
+def correction_notes(plans: Sequence["Plan"]) -> list[str]:
+    return [_CORRECTED] if any(plan.correction for plan in plans) else []
+
+
 def to_data(
     guarantees: Sequence[Guarantee],
     plans: Sequence[dict[str, Any]],
@@ -179,6 +187,11 @@ def plan_table(plan: "Plan", guarantees: Sequence[Guarantee]) -> str:
         for name in names:
             rate, clip = phase.sample_rates[name], phase.clip_norms[name]
             rows.append((*lead, display(name), f"{rate:.4g}", f"{clip:.4g}"))
+            lead = ("", "", "", "")
+    if plan.correction:
+        lead = ("correction", "", f"{plan.correction.noise_std:.4g}", "")
+        for name in names:
+            rows.append((*lead, display(name), "1", f"{plan.correction.clip_norms[name]:.4g}"))
             lead = ("", "", "", "")
     title = f"Plan: steps {plan.steps:,}, epochs {plan.epochs:g}, accountant {plan.accountant}"
     if len(names) < len(plan.groups):

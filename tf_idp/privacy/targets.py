@@ -30,6 +30,7 @@ class Target(NamedTuple):
     Attributes:
         order: With a ledger, the group's fixed Rényi order.
         divergence: With a ledger, how much the steps may add at that order.
+        reserved: What the plan spends besides its steps.
     """
 
     name: Name
@@ -38,11 +39,13 @@ class Target(NamedTuple):
     accountant: str
     order: float | None = None
     divergence: float = math.inf
+    reserved: tuple[GaussianSteps, ...] = ()
 
     def share_used(self, runs: Sequence[GaussianSteps], *, estimated: bool = False) -> float:
         """How much of the tighter of the two caps `runs` take: above 1 if they do not fit."""
+        runs = (*runs, *self.reserved)
         if self.accountant == "pld":
-            spent = pld.epsilon(tuple(runs), self.delta)
+            spent = pld.epsilon(runs, self.delta)
         else:
             spent = (estimate if estimated else epsilon_and_order)(runs, self.delta)[0]
         added = (estimate_at if estimated else rdp_at)(runs, self.order) if self.order else 0.0

@@ -21,6 +21,7 @@ from tf_idp.storage.versions import local_folder, publish_next_version
 from tf_idp.training import checks
 from tf_idp.training.layers import all_layers
 from tf_idp.training.loop import private_optimizer
+from tf_idp.training.stopping import warn_if_unfinished
 
 _DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EACCES
 
@@ -85,6 +86,8 @@ def export(
         specs = inputs.model_specs(model, optimizer._workshop.input_spec)
     checks.refuse(checks.adapted_findings(layers, optimizer._public_layers))
     words, data = optimizer._checked_account().statement()
+    if optimizer._account.run.steps:
+        warn_if_unfinished(optimizer._account)
 
     archive, specs = build_archive(
         model, specs, answers, preprocessing, with_examples=example_signature

@@ -281,7 +281,9 @@ class _FileLedger(Ledger):
                     )
                 hold = self._holds.get(run.id) or self._hold(before)
                 steps = self._stride(hold, run, began)
-                ahead = run.extended(stretch, min(run.steps - 1 + steps, run.plan.steps))
+                # The last step brings the correction, which an earlier crash must not forfeit.
+                stop = min(run.steps - 1 + steps, max(run.steps, run.plan.steps - 1))
+                ahead = run.extended(stretch, stop)
                 self._shorten()
                 if run.id not in self._cleared:
                     entries = {each.id: each for each in self._entries()} | {run.id: ahead}

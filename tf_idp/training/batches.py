@@ -11,6 +11,7 @@ from tf_idp.mechanism.datasets import BATCHED, UnfitDataError
 from tf_idp.mechanism.membership import find_members
 from tf_idp.mechanism.people import People, find_people
 from tf_idp.mechanism.sources import open_source, refuse_misaligned
+from tf_idp.privacy import arguments
 from tf_idp.privacy.plan import Plan
 from tf_idp.training.examples import ExampleMaker
 
@@ -33,6 +34,8 @@ class PoissonBatches:
             guarantee is then for people, and the plan's sizes and batch size count people.
         spool_dir: A folder in which a `tf.data.Dataset` is held, in place of memory. Its files
             have no names, so they are gone when the process ends.
+        max_sample_weight: A public bound on the sample weights. A record counts for its weight over
+            this bound, so choose it tight, but without looking at the data.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class PoissonBatches:
         transform: Callable[..., Any] | None = None,
         units: Any = None,
         spool_dir: str | os.PathLike[str] | None = None,
+        max_sample_weight: float = 1.0,
     ) -> None:
         if not isinstance(plan, Plan):
             raise TypeError(
@@ -54,6 +58,7 @@ class PoissonBatches:
             raise UnfitDataError(BATCHED)
         refuse_misaligned(data, membership, units)
         self._plan, self._unit = plan, "record" if units is None else "person"
+        self._max_sample_weight = arguments.positive("max_sample_weight", max_sample_weight)
         declared = sum(group.size for group in plan.groups.values())
         self._source = open_source(data, declared, spool_dir, by_person=units is not None)
         self._maker = ExampleMaker(self._source, transform)

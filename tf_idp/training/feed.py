@@ -21,12 +21,14 @@ class Piece(NamedTuple):
         seeds: For dropout.
         shares: As in `Seating`, in float64.
         clip_norms: That of the slot's unit, or 0 if it is free, in float64.
+        emphasis: The record's weight over the largest possible one, from 0 to 1, in float64.
     """
 
     examples: Example
     seeds: tf.Tensor
     shares: tf.Tensor
     clip_norms: tf.Tensor
+    emphasis: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

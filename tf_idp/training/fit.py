@@ -19,6 +19,7 @@ from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.callbacks import check_callbacks
 from tf_idp.training.loop import Loop, private_optimizer
 from tf_idp.training.replicas import replicas_of
+from tf_idp.training.stopping import around, warn_if_unfinished
 from tf_idp.training.validation import LocalValidation
 
 _REFUSED = {
@@ -34,6 +35,7 @@ _REFUSED = {
 
 def private_fit(model: keras.Model, *args: Any, **kwargs: Any) -> keras.callbacks.History:
     call = inspect.signature(keras.Model.fit).bind(model, *args, **kwargs)
+    has_epochs = "epochs" in call.arguments
     call.apply_defaults()
     options = {name: value for name, value in call.arguments.items() if name != "self"}
     if isinstance(options["x"], PoissonBatches):
@@ -43,10 +45,16 @@ def private_fit(model: keras.Model, *args: Any, **kwargs: Any) -> keras.callback
     callbacks = keras.tree.flatten(listed) if listed else []
     options["epochs"] = math.ceil(arguments.non_negative("epochs", options["epochs"]))
     account = private_optimizer(model)._account
+    if not has_epochs:
+        last = _epochs_before(account.plan, account.plan.steps - 1, options["steps_per_epoch"])
+        left = last + 1 - _epochs_before(account.plan, account.run.steps, options["steps_per_epoch"])
+        options["epochs"] = options["initial_epoch"] + max(left, 1)
     was_interrupted = True
     try:
         history = _resume_and_fit(model, account, callbacks, options)
         was_interrupted = False
+        if account.run.steps and not model.optimizer._workshop.has_warned_of_pause:
+            model.optimizer._workshop.has_warned_of_pause = warn_if_unfinished(account)
         return history
     finally:
         account.close(interrupted=was_interrupted)
@@ -86,7 +94,8 @@ def _epochs_before(plan: Plan, step: int, steps_per_epoch: int | None) -> int:
 
 def _finish_restored(model: keras.Model) -> keras.callbacks.History:
     warnings.warn(
-        "The backup was restored, and its plan has no step left to run.",
+        "The backup was restored, and its plan has no step left to run. If it was written before "
+        "the plan's last step, its outputs are not corrected: check them with evaluate_groups.",
         PrivacyWarning,
         stacklevel=3,
     )
@@ -112,11 +121,12 @@ def _fit(
         options["validation_data"] = None
     if loop.replicas.workers > 1:
         callbacks.append(team.StopTogether(loop.replicas))
+    callbacks = [pace, *around(loop, callbacks)]
     # Keras only counts this data set's elements; the batches come from `loop`.
     rows = tf.zeros(loop.replicas.workers * len(loop.replicas.devices))
     counter = tf.data.Dataset.from_tensors(rows).repeat(pace.longest_epoch)
     options |= {
-        "callbacks": [pace, *callbacks],
+        "callbacks": callbacks,
         "shuffle": False,
         "class_weight": None,
         "steps_per_epoch": None,
@@ -184,6 +194,8 @@ class _Pace(keras.callbacks.Callback):
         self._loop.warn_of_lost_records()
         if self._loop.account.run.steps >= self._total and epoch + 1 < self._epochs:
             self.model.stop_training = True
+            if self._loop.finisher.was_cut_short:
+                return
             warnings.warn(
                 f"Training stopped after epoch {epoch + 1} of {self._epochs}: the plan's "
                 f"{self._total} steps have run, and its privacy budget is spent.",

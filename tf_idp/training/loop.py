@@ -11,14 +11,16 @@ import tensorflow as tf
 from tf_idp.mechanism import importance as tails
 from tf_idp.privacy.budgets import display, looks_empty, strictest_first
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
-from tf_idp.training import lineage, team
+from tf_idp.training import learning_rates, lineage, team
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.compiled import compiled_step
 from tf_idp.training.drawing import Drawer
 from tf_idp.training.feed import Batch, Feed
+from tf_idp.training.finishing import Finisher
 from tf_idp.training.redaction import without_values
 from tf_idp.training.replicas import replicas_of
 from tf_idp.training.step import Settings
+from tf_idp.training.weighting import Weighting
 
 if TYPE_CHECKING:
     from tf_idp.training.optimizers import PrivateOptimizer
@@ -58,7 +60,9 @@ class Loop:
         self._model, self._optimizer, self._unit = model, optimizer, batches._unit
         self.replicas = replicas = replicas_of(model)
         class_weight = batches._maker.checked_class_weight(class_weight)
+        weighting = Weighting.of(optimizer.plan, class_weight, batches._max_sample_weight)
         spec = batches._maker.weighted_spec(class_weight)
+        learning_rates.check(optimizer, optimizer.plan, optimizer._account.run.steps)
         self._compiled = replicas.outside_scope(
             lambda: compiled_step(model, optimizer, spec, batches._maker.layers, replicas)
         )
@@ -82,14 +86,18 @@ class Loop:
         self._settings = [Settings.of(plan, phase, optimizer._importance) for phase in plan.phases]
         shown = [n for n in strictest_first(plan.groups) if not looks_empty(plan.groups[n])]
         self.epsilon_keys = {f"epsilon_{display(name)}": name for name in shown[:_SHOWN_GROUPS]}
+        entropy = dataclasses.replace(optimizer._entropy, worker=replicas.worker)
         self._drawer = Drawer(
             batches,
-            class_weight,
-            dataclasses.replace(optimizer._entropy, worker=replicas.worker),
+            weighting,
+            entropy,
             replicas,
             most=optimizer._physical_batch_size or self._compiled.choice.physical_size,
             numbers=sum(variable.shape.num_elements() for variable in model.trainable_weights),
             is_ranked=optimizer._importance is not None,
+        )
+        self.finisher = replicas.outside_scope(
+            lambda: Finisher(model, spec, self._drawer, entropy, replicas)
         )
         self._feed: Feed | None = None
         self._has_warned = False
@@ -143,6 +151,7 @@ class Loop:
         run = self._compiled.prepared(batch, settings, by_person=self._unit == "person")
         self.account.charge(batch.step, seeded=entropy.seed is not None, secure=entropy.secure)
         self._tally = run(self._tally)
+        self.finisher.after(batch.step)
 
     def _next_batch(self) -> Batch:
         step, stop = self.account.run.steps, self.account.plan.steps

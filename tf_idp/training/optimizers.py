@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import keras
 
+from tf_idp.correction.fitters import FITTERS
 from tf_idp.mechanism import importance as tails
 from tf_idp.mechanism.randomness import Entropy
 from tf_idp.privacy import arguments
@@ -17,11 +18,11 @@ from tf_idp.privacy.errors import PrivacyError
 from tf_idp.privacy.ledger import Ledger, checked_ledger
 from tf_idp.privacy.plan import Plan
 from tf_idp.storage import checkpoints
-from tf_idp.training import hook, lineage
+from tf_idp.training import hook, learning_rates, lineage
+from tf_idp.training.averaging import WeightAverage
 from tf_idp.training.compiled import CompiledStep
 
 _GRADIENT_METHODS = ("auto", "vectorized")
-_DEFAULT_IMPORTANCE = tails.BetaTail()
 _TF_PRIVACY_ARGUMENTS = ("l2_norm_clip", "noise_multiplier", "num_microbatches")
 
 
@@ -33,6 +34,9 @@ class _Workshop:
         self.compiled: CompiledStep | None = None
         self.input_spec: Any = None
         self.has_read_ledger = False  # Of the checkpoint that is being loaded.
+        self.average: WeightAverage | None = None
+        self.fitters = FITTERS  # An audit puts its attacker in their place.
+        self.has_warned_of_pause = False
 
     @property
     def model(self) -> keras.Model | None:
@@ -48,7 +52,8 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
     Args:
         plan: From `tf_idp.calibrate`. `fit` takes only `PoissonBatches` of this plan.
         importance: INO's importance function: a `BetaTail`, a `CustomTail` or a function for
-            one. `None` turns INO off, which gives IDP-SGD.
+            one. `None` turns INO off, which gives IDP-SGD. `"auto"` is `None` for a plan with a
+            correction, as the default method's are, and `BetaTail()` for other plans.
         physical_batch_size: The most records processed at once. It bounds memory and does not
             change the result. By default it follows from the model's size.
         gradient_method: `"auto"`, or `"vectorized"` to force `tf.vectorized_map`.
@@ -57,14 +62,15 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         secure_randomness: Draws samples and noise from a cryptographic generator, and hardens the
             noise against floating-point attacks. It runs on the host, and is slower.
         seed: For debugging only: it makes the run repeatable, and **not private**.
-        **keras_arguments: Those of the Keras optimizer, such as `learning_rate`.
+        **keras_arguments: Those of the Keras optimizer, such as `momentum`. Without a
+            `learning_rate`, one is derived from the plan.
     """
 
     def __init__(
         self,
         plan: Plan | None = None,
         *positional: Any,
-        importance: tails.Importance | Callable[[float], float] | None = _DEFAULT_IMPORTANCE,
+        importance: tails.Importance | Callable[[float], float] | str | None = "auto",
         physical_batch_size: int | None = None,
         gradient_method: str = "auto",
         ledger: Ledger | None = None,
@@ -85,7 +91,12 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
             physical_batch_size = arguments.count("physical_batch_size", physical_batch_size)
         if isinstance(keras_arguments.get("learning_rate"), int):
             keras_arguments["learning_rate"] = float(keras_arguments["learning_rate"])
+        has_no_rate = keras_arguments.get("learning_rate") is None
+        if has_no_rate:
+            keras_arguments.pop("learning_rate", None)
         super().__init__(**keras_arguments)
+        if has_no_rate and (rate := learning_rates.derived(self, plan)):
+            self.learning_rate = rate
         self._account = Account(plan, ledger)
         self._importance = tail
         self._physical_batch_size = physical_batch_size
@@ -110,6 +121,12 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
     def use_ledger(self, ledger: Ledger) -> None:
         """Goes on in `ledger`, which takes in what was spent. For use after `load_model`."""
         self._account.use_ledger(checked_ledger(ledger))
+
+    def build(self, variables: Sequence[Any]) -> None:
+        """Creates the optimizer's state, with room for the mean of the last steps' weights."""
+        super().build(variables)
+        if self.plan.correction and not self.use_ema and self._workshop.average is None:
+            self._workshop.average = WeightAverage(self, variables)
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> NoReturn:
         """Refuses, since these gradients did not come through the mechanism."""
@@ -207,7 +224,7 @@ def _checked_plan(
 
 
 def _checked_importance(importance: Any, plan: Plan) -> tails.Importance | None:
-    tail = tails.as_importance(importance)
+    tail = tails.for_plan(importance, plan)
     if tail and any(math.inf in phase.clip_norms.values() for phase in plan.phases):
         raise ValueError("INO needs finite clip norms. Pass importance=None, or change the plan.")
     return tail

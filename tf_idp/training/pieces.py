@@ -163,12 +163,14 @@ def _total(
     """One device's sum."""
 
     pieces = batch.pieces_at([index for job in share for index in job])
+    emphasis: dict[int, float] = {}
 
     def added(sums: Sums, index: int) -> Sums:
         piece, add = next(pieces), device.adder(int(batch.seating.widths[index]))
         outcome, parts = kept.pop(index, None) or device.backward(piece)
         sums, finite = add(sums, piece, outcome.loss, parts, tf.constant(weights[index]))
         log(piece, outcome, finite)
+        emphasis[index] = piece.shares.numpy() @ piece.emphasis.numpy()
         return sums
 
     totals = device.zeros()
@@ -177,7 +179,8 @@ def _total(
             totals = added(totals, job[0])
         else:
             gradient = functools.reduce(added, job, device.zeros())
-            numbers = batch.clip_norms[batch.seating.owners[job[0], 0]], weights[job[0], 0]
+            clip_norm = batch.clip_norms[batch.seating.owners[job[0], 0]]
+            numbers = clip_norm * min(sum(emphasis[index] for index in job), 1), weights[job[0], 0]
             totals = device.add_alone(totals, gradient, *map(tf.constant, numbers))
     return totals
 

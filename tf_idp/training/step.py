@@ -4,7 +4,8 @@ Claim: adding one unit with clip norm C to a batch moves the sum that is noised 
 
 Argument: a record's loss and gradient depend on that record, its own seed and the weights alone
 (`forward`), and a person's are the means over their own records. The unit's gradient is clipped to
-C (`clipping`), and INO's weights keep that bound (`ino`). The noise's size, the divisor and the
+C (`clipping`), or to less if it has a low class or sample weight (`weighting`), and INO's weights
+keep that bound (`ino`). The noise's size, the divisor and the
 tail length come from the phase. All that follows the noise, weight penalties and the optimizer's
 rule included, is post-processing.
 
@@ -95,7 +96,9 @@ class Step:
             if width > 1:
                 shares = tf.reshape(piece.shares, [-1, width])
                 gradients = [each.pooled(shares) for each in gradients]
-            sums, finite = clipped_sum(gradients, piece.clip_norms[::width], weights)
+            emphasis = tf.reduce_sum(tf.reshape(piece.shares * piece.emphasis, [-1, width]), axis=1)
+            bounds = piece.clip_norms[::width] * tf.minimum(emphasis, 1)
+            sums, finite = clipped_sum(gradients, bounds, weights)
         return sums, finite if width == 1 else tf.repeat(finite, width)
 
     def unclipped(self, piece: Piece, losses: tf.Tensor, parts: list[Parts]) -> Sums:

@@ -1,0 +1,1 @@
+"""The private slope and offsets that make a trained model's outputs true on average."""

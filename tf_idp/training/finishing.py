@@ -1,0 +1,73 @@
+"""What a plan's last step does beyond the others. Only the correction reads any record."""
+
+import keras
+import tensorflow as tf
+
+from tf_idp.mechanism.randomness import Entropy
+from tf_idp.training import averaging
+from tf_idp.training.correcting import Corrector
+from tf_idp.training.drawing import Drawer
+from tf_idp.training.examples import Example
+from tf_idp.training.replicas import Replicas
+
+_CLOSING_SHARE = 0.25  # Of the steps, where a plan has no late phase.
+
+
+class Finisher:
+    """Ends a run. With a correction in the plan, it averages the weights and corrects them.
+
+    Attributes:
+        closing_step: The number of the step from which on the run is no longer cut short.
+        was_cut_short: Whether the steps before that one were skipped.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        spec: Example,
+        drawer: Drawer,
+        entropy: Entropy,
+        replicas: Replicas,
+    ) -> None:
+        self._model, self._optimizer, self._plan = model, model.optimizer, model.optimizer.plan
+        self._average, self._snapshots = model.optimizer._workshop.average, averaging.snapshots(self._plan)
+        self._corrector = None
+        if self._plan.correction:
+            self._corrector = Corrector(model, spec, drawer, entropy, replicas)
+        *early, late = self._plan.phases
+        closing = late.steps if early else max(1, round(_CLOSING_SHARE * late.steps))
+        self.closing_step, self.was_cut_short = self._plan.steps - closing, False
+
+    def cut_short(self) -> None:
+        """Notes that the run goes on at `closing_step`, maybe from earlier weights."""
+        self.was_cut_short = True
+        if self._average:
+            self._average.reset()
+
+    def after(self, step: int) -> None:
+        """Follows the step with this number, which has been charged and taken."""
+        is_last = step == self._plan.steps - 1
+        if is_last:
+            self._apply_accumulated()
+        if self._average and step in self._snapshots:
+            if step == self._snapshots[-1]:  # It may hold another run's, from a checkpoint.
+                self._average.reset()
+            self._average.add()
+        if not (is_last and self._corrector):
+            return
+        weights = self._model.trainable_weights
+        if self._average:
+            self._average.overwrite_weights()
+        self._optimizer.finalize_variable_values(weights)
+        self._corrector.run(step)
+        if self._optimizer.use_ema:  # Keras will overwrite the weights with these once more.
+            averages = [v for v in self._optimizer.variables if v.name.endswith("_average")]
+            for average, weight in zip(averages, weights, strict=True):
+                average.assign(weight)
+
+    def _apply_accumulated(self) -> None:
+        """Keras would never apply the steps that do not fill a round of accumulation."""
+        optimizer, weights = self._optimizer, self._model.trainable_weights
+        if rounds := optimizer.gradient_accumulation_steps:
+            for _ in range(-int(optimizer.variables[0].numpy()) % rounds):
+                optimizer._apply_private([tf.zeros_like(each) for each in weights], weights)
