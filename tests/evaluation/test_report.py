@@ -43,6 +43,10 @@ def test_figures_agree_with_scikit_learn(kind):
     found = report.to_frame().query("group == 'noisy'").set_index("metric")
     expected = {
         "loss": sk.log_loss(y, p),
+        "log_loss": sk.log_loss(y, p),
+        "brier": sk.brier_score_loss(y, p),
+        "predicted_1": p[:, 1].mean(),
+        "observed_1": np.mean(y == 1),
         "accuracy": sk.accuracy_score(y, p.argmax(1)),
         "auc": sk.roc_auc_score(y, p, multi_class="ovr"),
         "recall_2": sk.recall_score(y, p.argmax(1), average=None)[2],
@@ -50,14 +54,16 @@ def test_figures_agree_with_scikit_learn(kind):
     assert found["value"][list(expected)].to_dict() == pytest.approx(expected, rel=1e-4)
     assert ((found["low"] < found["value"]) & (found["value"] < found["high"])).all()
     assert report.worst == "noisy"
-    assert report.gap.value == report.metrics["clear"]["accuracy"].value - expected["accuracy"]
+    assert report.gap.value == pytest.approx(
+        expected["log_loss"] - report.metrics["clear"]["log_loss"].value, rel=1e-4
+    )
     assert 0 < report.gap.low < report.gap.value < report.gap.high
 
 
 def test_calibration_error_by_hand():
-    probabilities = np.array([[0.95, 0.05]] * 4 + [[0.35, 0.65]] * 4)
-    labels = np.array([0, 0, 0, 1, 1, 1, 1, 1])
-    found = metrics.calibration_error(labels, probabilities, 0.95)
+    data = np.repeat([[0.05], [0.65]], 4, axis=0), np.array([0, 0, 0, 1, 1, 1, 1, 1])
+    report = tf_idp.evaluate_groups(passing_through("binary_crossentropy", width=1), data)
+    found = report.overall["calibration_error"]
     assert found.value == pytest.approx((0.95 - 0.75) / 2 + (1 - 0.65) / 2)
 
 
@@ -82,11 +88,26 @@ def test_groups_of_one_class_or_without_records():
     assert "n/a" in str(report) and "n/a" in report.to_html()
 
 
-def test_a_regression_is_ranked_by_loss():
+def test_a_regression_is_ranked_by_squared_error():
     data = np.zeros((4, 1)), np.array([0.5, 1.5, 2.5, 3.5])
     report = tf_idp.evaluate_groups(passing_through("mae", width=1), data, [7, 7, 10, 10])
-    assert (report.ranked_by, report.worst, report.gap.value) == ("loss", 10, 2)
+    assert (report.ranked_by, report.worst, report.gap.value) == ("mse", 10, 8)
+    assert report.metrics[7]["loss"].value == 1
+
+
+def test_outputs_that_are_no_forecast_are_ranked_by_loss():
+    data = np.array([[0.5], [0.5], [-1], [-1]]), np.array([1, 1, 1, -1])
+    report = tf_idp.evaluate_groups(passing_through("hinge", width=1), data, [7, 7, 10, 10])
+    assert (report.task, report.ranked_by, report.worst, report.gap.value) == (
+        None,
+        "loss",
+        10,
+        0.5,
+    )
     assert list(report.metrics[7]) == ["loss"]
+    assert "predicted" not in str(report) + report.to_html()
+    with pytest.raises(ValueError, match="nothing to plot"):
+        report.plot_calibration()
 
 
 def test_one_of_several_outputs_can_be_chosen():
@@ -109,7 +130,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     assert "<script" not in page and "http" not in page.replace("http-equiv", "")
     assert all(html.escape(name) in page for name in names)
     images = re.findall(r'src="data:image/svg\+xml;base64,([^"]+)"', page)
-    assert len(images) == 2
+    assert len(images) == 3
     for image in images:
         assert names[1] in ElementTree.fromstring(base64.b64decode(image)).itertext()
 
@@ -133,7 +154,10 @@ def test_the_callback_feeds_history_and_other_callbacks():
     report = tf_idp.evaluate_groups(model, small_data(), membership)
     assert len(logs["loss"]) == 2
     assert logs["val_loss_strict"][-1] == report.metrics["strict"]["loss"].value
-    assert logs["val_worst_accuracy"][-1] == report.metrics[report.worst]["accuracy"].value
+    assert logs["val_worst_log_loss"][-1] == report.metrics[report.worst]["log_loss"].value
+    assert logs["val_worst_accuracy"][-1] == min(
+        m["accuracy"].value for m in report.metrics.values()
+    )
 
 
 def test_private_batches_are_no_held_out_data():
@@ -152,4 +176,4 @@ def test_the_loss_is_kerass_also_when_confident_or_penalized(regularizer):
 
 def test_a_regression_on_zeros_and_ones_is_no_classifier():
     data = np.array([[-0.2], [0.3], [1.2]]), np.array([0, 0, 1])
-    assert tf_idp.evaluate_groups(passing_through("mse", width=1), data).ranked_by == "loss"
+    assert tf_idp.evaluate_groups(passing_through("mse", width=1), data).task == "regression"

@@ -1,4 +1,4 @@
-"""Held-out records with their groups, and a model's losses and class probabilities on them."""
+"""Held-out records with their groups, and a model's losses and outputs on them."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -7,11 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from scipy import special
 
+from tf_idp.evaluation.forecasts import Forecast, read_forecast
 from tf_idp.evaluation.metrics import Array
+from tf_idp.evaluation.samples import Sample
 from tf_idp.mechanism import membership as grouping
 from tf_idp.mechanism.datasets import BATCHED, UnfitDataError
+from tf_idp.mechanism.people import _numbered
 from tf_idp.mechanism.randomness import Entropy, Purpose
 from tf_idp.mechanism.sources import Source, open_source, refuse_misaligned
 from tf_idp.privacy.budgets import Name, label_key, listed, strictest_first
@@ -22,7 +24,6 @@ from tf_idp.training.examples import Example, ExampleMaker, unpack
 from tf_idp.training.forward import detached, reattached, training_flag
 
 _BATCH_SIZE = 256
-_REGRESSION_LOSSES = ("mean", "mse", "mae", "mape", "msle", "huber", "log_cosh", "poisson")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,84 +34,145 @@ class Scores:
     labels: Array | None = None
     probabilities: Array | None = None
 
-    @property
-    def hits(self) -> Array:
-        """Which records a classifier gets right."""
-        probabilities = np.asarray(self.probabilities)
-        return (probabilities.argmax(axis=1) == self.labels) & np.isfinite(probabilities).all(
-            axis=1
-        )
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Predictions:
+    """One row for each record. All but the losses are of one output, if there is one to report.
+
+    Attributes:
+        losses: The compiled loss, with sample weights.
+        targets: The labels as given.
+        outputs: The model's outputs as they are.
+        weights: The sample weights, if the data has any.
+        forecast: The outputs as probabilities or values, if they can be read so.
+    """
+
+    losses: Array
+    targets: Array | None
+    outputs: Array | None
+    weights: Array | None
+    forecast: Forecast | None
 
 
 class HeldOut:
     """Reads the data and finds its groups once, for any number of evaluations."""
 
     def __init__(
-        self, data: Any, membership: Any, transform: Callable[..., Any] | None, output: Any
+        self,
+        data: Any,
+        membership: Any,
+        transform: Callable[..., Any] | None,
+        output: Any,
+        units: Any = None,
     ) -> None:
         if isinstance(data, PoissonBatches):
             raise PrivacyError(
                 "A report is not private, so it takes no PoissonBatches. Pass held-out records."
             )
-        refuse_misaligned(data, membership)
-        self.source, self._output = _opened(data), output
+        refuse_misaligned(data, membership, units)
+        self.source, self.output = _opened(data), output
         self._maker = ExampleMaker(self.source, transform)
         if self.source.size == 0 or len(self._maker.spec) < 2:
             raise ValueError("The held-out data has no labelled records. Pass (x, y).")
         labels = grouping.labels_of(self.source, membership)
         self.labels = None if membership is None else np.concatenate(list(labels))
+        size = self.source.size
+        self.people = np.arange(size) if units is None else _numbered(self.source, units)[0]
 
     def groups(self, plan: Plan | None) -> dict[Name, Array]:
         return rows_by_group(self.labels, self.source.size, plan)
 
+    def sample(self, rows: Array, weights: Array | None, confidence: float) -> Sample:
+        """Those of `rows` that have any weight. Weights of a record's parts are left aside."""
+        if weights is None or weights.ndim > 1:
+            return Sample(rows, np.ones(len(rows)), self.people[rows], confidence)
+        if not (np.isfinite(weights[rows]) & (weights[rows] >= 0)).all():
+            raise ValueError(
+                "Some held-out sample weights are negative or not finite. Give every record a "
+                "weight of 0 or more."
+            )
+        rows = rows[weights[rows] > 0]
+        return Sample(rows, weights[rows], self.people[rows], confidence)
+
+    def samples(
+        self, groups: Mapping[Name, Array], weights: Array | None, confidence: float = 0.95
+    ) -> dict[Name, Sample]:
+        """Those of the groups that have any weight."""
+        found = {name: self.sample(rows, weights, confidence) for name, rows in groups.items()}
+        if not any(found.values()):
+            raise ValueError("All held-out sample weights are 0. Give some records a positive one.")
+        return {name: sample for name, sample in found.items() if sample}
+
     def scorer(self, model: keras.Model) -> Callable[[], Scores]:
-        """Traces the model once. The result scores the records with its weights of the moment."""
+        """Like `predictor`, with only what an attack needs."""
+        predict = self.predictor(model)
+
+        def scores() -> Scores:
+            found = predict()
+            if found.forecast is None or found.forecast.labels is None:
+                return Scores(found.losses)
+            return Scores(found.losses, found.forecast.labels, found.forecast.probabilities)
+
+        return scores
+
+    def predictor(self, model: keras.Model) -> Callable[[], Predictions]:
+        """Traces the model once. The result runs it with its weights of the moment."""
         if not getattr(model, "compiled", False):
             raise ValueError("The model has no loss to report. Compile it first.")
 
-        def score(columns: Any, seeds: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def score(columns: Any, seeds: tf.Tensor) -> dict[str, tf.Tensor]:
             examples = self._maker.examples(columns, seeds, None)
             losses, predictions = _losses(model, examples)
-            chosen = [self._chosen(model, each) for each in (examples[1], predictions)]
-            return losses, *(each for each in chosen if each is not None)
+            _, y, weights = unpack(examples)
+            found = {
+                "losses": losses,
+                "targets": self._chosen(model, y),
+                "outputs": self._chosen(model, predictions),
+                "weights": self._chosen(model, weights) if tf.nest.is_nested(weights) else weights,
+            }
+            return {key: each for key, each in found.items() if each is not None}
 
         traced = tf.function(score, autograph=False).get_concrete_function(
             self.source.batch_specs, tf.TensorSpec([None, 2], tf.int32)
         )
 
-        def scores() -> Scores:
+        def predictions() -> Predictions:
             parts = []
             for columns in self.source.chunks("Evaluating", _BATCH_SIZE):
                 seeds = Entropy().seeds(0, Purpose.AUGMENTATION, len(columns[0]))
                 parts.append(traced(self.source.tensors(columns), tf.constant(seeds)))
-            losses, *pair = (
-                np.concatenate(each).astype(float) for each in zip(*parts, strict=True)
-            )
-            if pair and np.isnan(pair[0]).any():
-                raise ValueError("Some held-out labels are NaN. Leave those records out.")
-            if len(pair) < 2:
-                return Scores(losses)
+            found = {key: np.concatenate([p[key] for p in parts]).astype(float) for key in parts[0]}
+            y, outputs, weights = map(found.get, ("targets", "outputs", "weights"))
+            if y is not None and not np.isfinite(y).all():
+                raise ValueError(
+                    "Some held-out labels are NaN or infinite. Leave those records out."
+                )
+            if weights is not None and weights.size == len(weights):
+                weights = weights.ravel()
+            if y is None or outputs is None or (weights is not None and weights.ndim > 1):
+                return Predictions(found["losses"], y, outputs, weights, None)
             loss = getattr(model, "loss", None)
             loss = self._picked(model, loss) if tf.nest.is_nested(loss) else loss
-            return Scores(losses, *_classified(pair[0], pair[1], loss))
+            forecast = read_forecast(y, outputs, loss)
+            return Predictions(found["losses"], y, outputs, weights, forecast)
 
-        return scores
+        return predictions
 
     def _chosen(self, model: keras.Model, values: Any) -> tf.Tensor | None:
-        """The one output, or target, that class metrics are about."""
+        """The one output, or target, that all metrics but the loss are about."""
         chosen = self._picked(model, values)
         return chosen if tf.is_tensor(chosen) and chosen.dtype != tf.string else None
 
     def _picked(self, model: keras.Model, values: Any) -> Any:
         flat = tf.nest.flatten(values)
-        if self._output is None:
+        if self.output is None:
             return flat[0] if len(flat) == 1 else None
         names = getattr(model, "output_names", None) or []
         by_place = dict(enumerate(flat)) | dict(zip(names, flat, strict=False))
         known = values if isinstance(values, Mapping) else by_place
-        if self._output not in known:
-            raise ValueError(f"output is {self._output!r}. Pass one of {listed(known)}.")
-        return known[self._output]
+        if self.output not in known:
+            raise ValueError(f"output is {self.output!r}. Pass one of {listed(known)}.")
+        return known[self.output]
 
 
 def rows_by_group(labels: Array | None, size: int, plan: Plan | None) -> dict[Name, Array]:
@@ -173,27 +235,3 @@ def _losses(model: keras.Model, examples: Example) -> tuple[tf.Tensor, Any]:
         return tf.reduce_mean(loss)
 
     return tf.vectorized_map(one, (examples, detached(predictions)), warn=False), predictions
-
-
-def _classified(y: Array, outputs: Array, loss: Any) -> tuple[Array, ...]:
-    """Labels and class probabilities; nothing if the model is no single-label classifier."""
-    outputs = outputs[:, None] if outputs.ndim == 1 else outputs
-    y = y[:, 0] if y.shape[1:] == (1,) else y
-    if outputs.ndim != 2:
-        return ()
-    width = outputs.shape[1]
-    if y.shape == outputs.shape and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
-        y = y.argmax(axis=1)
-    if y.ndim != 1 or not np.isin(y, range(max(width, 2))).all():
-        return ()
-    known = outputs[np.isfinite(outputs).all(axis=1)]
-    looks_normalized = ((known >= 0) & (known <= 1)).all() and (
-        width == 1 or np.allclose(known.sum(axis=1), 1, atol=0.02)
-    )
-    from_logits = getattr(loss, "from_logits", False)
-    name = loss if isinstance(loss, str) else getattr(loss, "name", getattr(loss, "__name__", ""))
-    if not looks_normalized and name.lower().startswith(_REGRESSION_LOSSES):
-        return ()
-    if from_logits or not looks_normalized:
-        outputs = special.expit(outputs) if width == 1 else special.softmax(outputs, axis=1)
-    return y.astype(int), np.hstack([1 - outputs, outputs]) if width == 1 else outputs

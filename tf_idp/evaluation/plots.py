@@ -1,6 +1,8 @@
 """Matplotlib figures of plans and reports. They use no global pyplot state."""
 
 import itertools
+import math
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tf_idp.evaluation.extras import require
+from tf_idp.evaluation.measures import Decile
 from tf_idp.evaluation.metrics import Estimate
-from tf_idp.evaluation.tables import metric_names, title
+from tf_idp.evaluation.tables import OVERALL, column_title, metric_names, title
 from tf_idp.privacy.budgets import Name, count_epsilon, display, strictest_first
 from tf_idp.privacy.plan import Phase, Plan
 
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
     from tf_idp.evaluation.report import GroupReport
 
 _MOST_GROUPS = 10  # As many as there are colours.
+_MOST_PANELS = 4  # In one row.
+_Curves = list[tuple[Name, str, Sequence[Decile]]]  # Each with its name and colour.
 
 
 def plot_plan(plan: Plan) -> "Figure":
@@ -56,11 +61,15 @@ def plot_plan(plan: Plan) -> "Figure":
 def plot_report(report: "GroupReport") -> "Figure":
     """Each metric by group with its interval, and below that the recall of each class."""
     names, metrics = spread(list(report.metrics)), metric_names(report)
-    recalls = [metric for metric in metrics if metric.startswith("recall_")]
+    recalls = [metric for metric in metrics if re.fullmatch(r"recall_\d+", metric)]
     main = [metric for metric in metrics if metric not in recalls]
-    figure = new_figure(10, 5.6 if recalls else 3.2)
-    layout: Any = [main, ["recall"] * len(main)] if recalls else [main]
-    panels = figure.subplot_mosaic(layout)
+    across = math.ceil(len(main) / math.ceil(len(main) / _MOST_PANELS))
+    cells: Any = [*range(len(main)), *["."] * (-len(main) % across)]
+    layout = [cells[start : start + across] for start in range(0, len(cells), across)]
+    layout += [["recall"] * across] if recalls else []
+    figure = new_figure(10, 0.8 + 2.2 * len(layout))
+    mosaic: Mapping[Any, Any] = figure.subplot_mosaic(layout)
+    panels = {metric: mosaic[place] for place, metric in enumerate(main)}
     marks = {}
     for index, name in enumerate(names):
         found, colour = report.metrics[name], f"C{index}"
@@ -68,18 +77,51 @@ def plot_report(report: "GroupReport") -> "Figure":
             marks[name] = _points(panels[metric], [index], [found.get(metric, Estimate())], colour)
         if recalls:
             places = np.arange(len(recalls)) + 0.5 * (index - (len(names) - 1) / 2) / len(names)
-            _points(panels["recall"], places, [found.get(r, Estimate()) for r in recalls], colour)
+            _points(mosaic["recall"], places, [found.get(r, Estimate()) for r in recalls], colour)
     for metric in main:
-        panels[metric].set(title=title(metric), xticks=[], xlim=(-0.7, len(names) - 0.3))
+        panels[metric].set_title(wrapped(title(metric)), parse_math=False)
+        panels[metric].set(xticks=[], xlim=(-0.7, len(names) - 0.3))
         if all(np.isnan(report.metrics[name].get(metric, Estimate()).value) for name in names):
             panels[metric].set(yticks=[])
             panels[metric].annotate("n/a", (0.5, 0.5), xycoords="axes fraction", ha="center")
     if recalls:
         every = -(-len(recalls) // 25)
-        panels["recall"].set_xticks(
+        mosaic["recall"].set_xticks(
             range(0, len(recalls), every), [r[7:] for r in recalls[::every]]
         )
-        panels["recall"].set(title="recall", xlabel="class", xlim=(-0.6, len(recalls) - 0.4))
+        mosaic["recall"].set(
+            title="recall of each class", xlabel="class", xlim=(-0.6, len(recalls) - 0.4)
+        )
+    _legend(figure, marks)
+    return figure
+
+
+def plot_calibration(report: "GroupReport") -> "Figure":
+    """Observed against predicted means by decile. A right model's points are on the diagonal.
+
+    With one column the groups have a panel of their own. With several, each column has one.
+    """
+    names = spread(list(report.metrics)) if len(report.metrics) > 1 else []
+    groups: _Curves = [
+        (n, f"C{i}", report.deciles[n]) for i, n in enumerate(names) if report.deciles[n]
+    ]
+    overall: _Curves = [(OVERALL, "black", report.overall_deciles)]
+    if len(report.columns) == 1:
+        panels = [(OVERALL, 0, overall), *([("by group", 0, groups)] if groups else [])]
+    else:
+        panels = [(column_title(report, each), each, groups + overall) for each in report.columns]
+    down = math.ceil(len(panels) / _MOST_PANELS)
+    across = math.ceil(len(panels) / down)
+    figure, marks = new_figure(10, down * min(4.2, 8.6 / across) + 0.3), {}
+    for place, (heading, column, curves) in enumerate(panels):
+        axes = figure.add_subplot(down, across, place + 1)
+        for name, colour, deciles in curves:
+            marks[name] = _curve(axes, [each for each in deciles if each.column == column], colour)
+        limits = (*axes.get_xlim(), *axes.get_ylim())
+        span = min(limits), max(limits)
+        axes.plot(span, span, color="grey", linestyle=":", zorder=0)
+        axes.set(title=heading, xlabel="predicted", xlim=span, ylim=span, aspect="equal")
+        axes.set_ylabel("" if place % across else "observed")
     _legend(figure, marks)
     return figure
 
@@ -101,10 +143,19 @@ def _shares(plan: Plan, phase: Phase) -> dict[Name, float]:
     return dict(zip(plan.groups, 100 * influence / (influence.sum() or 1), strict=True))
 
 
-def _points(axes: Any, places: Any, estimates: Sequence[Estimate], colour: str) -> Any:
-    value, low, high = np.nan_to_num(estimates, nan=np.nan, posinf=np.nan, neginf=np.nan).T
+def _points(
+    axes: Any, places: Any, estimates: Sequence[Estimate], colour: str, **style: Any
+) -> Any:
+    rows = np.reshape(estimates, (-1, 3))
+    value, low, high = np.where(np.isfinite(rows), rows, np.nan).T
     errors = np.maximum(np.nan_to_num([value - low, high - value]), 0)
-    return axes.errorbar(places, value, errors, fmt="o", color=colour, capsize=3)
+    return axes.errorbar(places, value, errors, fmt="o", color=colour, capsize=3, **style)
+
+
+def _curve(axes: Any, deciles: Sequence[Decile], colour: str) -> Any:
+    estimates = [Estimate(each.observed, each.low, each.high) for each in deciles]
+    places = [each.predicted for each in deciles]
+    return _points(axes, places, estimates, colour, linestyle="-", linewidth=1, markersize=4)
 
 
 def wrapped(name: Name) -> str:
