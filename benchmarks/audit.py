@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 import tf_idp
-from tf_idp.evaluation.audit import canaries, game, rig
+from tf_idp.evaluation.audit import canaries, rig
 from tf_idp.evaluation.audit.verdict import PlanAudit
 from tf_idp.mechanism.noise import add_noise
 
@@ -46,7 +46,10 @@ def audited(plan: tf_idp.Plan, noise: float = 1.0, **options: Any) -> Row:
         return add_noise(sums, noise * noise_std, source)
 
     start = time.process_time()
-    with mock.patch("tf_idp.training.step.add_noise", scaled):
+    with (
+        mock.patch("tf_idp.training.step.add_noise", scaled),
+        mock.patch("tf_idp.training.correcting.add_noise", scaled),
+    ):
         audit = tf_idp.audit_plan(plan, **options)
     groups = [
         [
@@ -82,7 +85,7 @@ class Simulated(rig.Rig):
 def simulated(plan: tf_idp.Plan, runs: int) -> Row:
     mechanism, alarms = Simulated({"importance": None}, {}), 0
     for _ in range(runs):
-        evidence = canaries.Evidence.of(game.Game.of(plan, mechanism, 256), mechanism)
+        evidence = canaries.Evidence.of(plan, mechanism, 256)
         alarms += not PlanAudit(canaries.judge(evidence, [1.0], 0.95), 0.95, 256).passed
     return {"runs": runs, "alarms": alarms}
 

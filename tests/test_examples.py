@@ -35,7 +35,7 @@ def test_fashion_mnist_through_tfds(tmp_path):
     fashion_data.store_debian_copy(tmp_path / "data", most=3000)
     options = ["--offline", tmp_path / "data", "--output", tmp_path, "--epochs", 1]
     printed = run_python(OFFLINE + RUN, "examples.fashion_mnist", *options)
-    assert "Worst group by accuracy" in printed
+    assert "Worst group by log loss" in printed
     assert (tmp_path / "fashion/1/saved_model.pb").exists()
 
 

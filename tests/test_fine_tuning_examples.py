@@ -15,7 +15,7 @@ def assert_checked_and_spent(printed):
     assert "matches a loop over records" in printed
     spent = re.search(r"Spent: .*'strict': ([\d.]+), 'relaxed': ([\d.]+)", printed)
     assert 0.9 < float(spent[1]) <= 1 and 3 < float(spent[2]) <= 4
-    assert "Worst group by accuracy" in printed
+    assert "Worst group by log loss" in printed
 
 
 @pytest.mark.skipif(not fashion_data.DEBIAN_FOLDER.is_dir(), reason="needs dataset-fashion-mnist")

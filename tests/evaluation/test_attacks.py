@@ -139,7 +139,7 @@ def test_the_page_shows_limits_and_a_breach_and_keeps_names_as_text(tmp_path):
     text = report.to_html(tmp_path / "report.html", attacks=found)
     assert all(part in text for part in ("NOT PRIVATE", "EXCEEDS", "&lt;leaky&gt;", "accuracy"))
     assert "<leaky>" not in text
-    plot = ElementTree.fromstring(base64.b64decode(re.findall('base64,(.*?)"', text)[1]))
+    plot = ElementTree.fromstring(base64.b64decode(re.findall('base64,(.*?)"', text)[2]))
     assert {"$safe$", "limit of the guarantee"} <= set(plot.itertext())
 
 

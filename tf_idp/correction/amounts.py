@@ -93,7 +93,9 @@ def _fit_ratio(outputs: Outputs, sums: NoisySums, share: float) -> float:
 def _extent(outputs: Outputs, values: Floats, sums: NoisySums, share: float) -> _Extent:
     places = np.clip(np.frexp(np.abs(values) + 1e-30)[1] - _POWERS[0], 0, len(_POWERS) - 1)
     rows = np.zeros((len(values), len(_POWERS)))
-    np.add.at(rows, (np.arange(len(rows))[:, None, None], places), outputs.weights / values.shape[1])
+    np.add.at(
+        rows, (np.arange(len(rows))[:, None, None], places), outputs.weights / values.shape[1]
+    )
     counts, noise = sums(rows, share), sums.noise(share)
     counts *= ndimage.binary_propagation(counts > _SURE * noise, mask=counts > _LIKELY * noise)
     if not counts.any():
@@ -102,5 +104,7 @@ def _extent(outputs: Outputs, values: Floats, sums: NoisySums, share: float) -> 
     count, beyond = counts.sum(), np.cumsum(counts[::-1]) + _LIKELY * noise
     powers = _POWERS[::-1] - 1.0
     edge = np.interp(_TAIL * noise, beyond + 1e-9 * noise * np.arange(len(beyond)), powers)
-    typical = np.interp(count / 3, beyond - _LIKELY * noise + 1e-9 * noise * np.arange(len(beyond)), powers)
+    typical = np.interp(
+        count / 3, beyond - _LIKELY * noise + 1e-9 * noise * np.arange(len(beyond)), powers
+    )
     return _Extent(float(count), 2.0**typical, 2.0 ** max(edge, typical))

@@ -1,11 +1,12 @@
 """Fits a slope and offsets to logits, so that predicted risks add up to the observed ones.
 
-This is Platt scaling by Newton's method, from noisy sums. The root that it seeks makes the residuals
-sum to zero for each class, and uncorrelated with the logits. Each number has a Kalman gain in place
-of the plain Newton step. So all rounds are averaged once the root is near, and where the noise
-exceeds the signal the model is left nearly as it was.
+This is Platt scaling by Newton's method, from noisy sums. At its root the residuals sum to zero for
+each class, and do not grow with the logits. Each number has a Kalman gain in place of the plain
+Newton step. So all rounds are averaged once the root is near, and where the noise exceeds the signal
+the model is left nearly as it was.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from tf_idp.correction.sums import NoisySums
 from tf_idp.privacy.orders import Floats
 
 _ROUNDS = 16
+_CENTRING_ROUNDS = 2  # The slope waits until it is known around which logit to turn.
 _WIDTH = 1.5  # Logits further than this from their centre all weigh the same on the slope.
 _OFFSET_PRIOR, _SLOPE_PRIOR = 0.7, 0.5  # Standard deviations, of a logit and of the log slope.
 _LONGEST_OFFSET_STEP, _LONGEST_SLOPE_STEP = 1.5, 0.6
@@ -23,7 +25,7 @@ _LONGEST_OFFSET_STEP, _LONGEST_SLOPE_STEP = 1.5, 0.6
 _OFFSET_PART, _SLOPE_PART, _CURVATURE_PART = 0.8, 0.6, 1.7
 
 
-class _Sums(NamedTuple):
+class _Newton(NamedTuple):
     """The gradient and the curvature of the log likelihood, for the offsets and the slope."""
 
     offset_gradient: Floats
@@ -34,35 +36,39 @@ class _Sums(NamedTuple):
 
 
 def fit_risks(outputs: Outputs, sums: NoisySums, share: float, *, softmax: bool) -> Affine:
-    """Spends `share` of the correction's budget."""
-    classes = outputs.scores.shape[-1]
-    reach = np.sqrt(2 if softmax else classes)  # The largest norm of one record's residuals.
-    scales = _Sums(*np.array([_OFFSET_PART, _SLOPE_PART / (1 if softmax else reach), *[_CURVATURE_PART] * 3]) / reach)
-    if softmax:
-        scales = scales._replace(slope_gradient=_SLOPE_PART / 2)
-    noise = _Sums(*(sums.noise(share / _ROUNDS) / each for each in scales))
-    # Each of a softmax's offsets also moves the other classes, so their steps add up.
-    coupling = classes / (classes - 1) if softmax else 1.0
-    slope, offsets, centre = 1.0, np.zeros(classes), np.zeros(classes)
-    by_offset = _Filter(np.full(classes, _OFFSET_PRIOR**2), _LONGEST_OFFSET_STEP)
+    """One slope, and an offset for each unit. It spends `share` of the correction's budget."""
+    units = outputs.scores.shape[-1]
+    # The largest norm of one record's residuals, and the largest product with its features.
+    reach, slope_reach = (math.sqrt(2), 2) if softmax else (math.sqrt(units), units)
+    offset_scale, curvature_scale = _OFFSET_PART / reach, _CURVATURE_PART / reach
+    scales = offset_scale, _SLOPE_PART / slope_reach, curvature_scale
+    scales += _CURVATURE_PART / slope_reach, curvature_scale
+    noise = _Newton(*(sums.noise(share / _ROUNDS) / np.array([each]) for each in scales))
+    # Raising one offset of a softmax lowers the other classes, so their steps add up.
+    coupling = units / (units - 1) if softmax else 1.0
+
+    slope, offsets, centre = 1.0, np.zeros(units), np.zeros(units)
+    by_offset = _Filter(np.full(units, _OFFSET_PRIOR**2), _LONGEST_OFFSET_STEP)
     by_slope = _Filter(np.full(1, _SLOPE_PRIOR**2), _LONGEST_SLOPE_STEP)
     for done in range(_ROUNDS):
         terms = _terms(outputs, slope * outputs.scores + offsets, centre, softmax)
-        rows = np.hstack([each * scale for each, scale in zip(terms, scales, strict=True)])
-        parts = np.split(sums(rows, share / _ROUNDS), np.cumsum([t.shape[1] for t in terms[:-1]]))
-        seen = _Sums(*(each / scale for each, scale in zip(parts, scales, strict=True)))
-        step = by_offset.step(seen.offset_gradient, coupling * seen.offset_curvature, noise.offset_gradient)
-        curvature = np.maximum(by_offset.curvature, 2 * noise.cross_curvature)
-        shift = _WIDTH * np.clip(seen.cross_curvature / curvature, -1, 1)
+        seen = _noisy(terms, scales, sums, share / _ROUNDS)
+        curvature = coupling * seen.offset_curvature
+        step = by_offset.step(seen.offset_gradient, curvature, noise.offset_gradient)
         factor = 1.0
-        if done >= 2:
-            factor = float(np.exp(by_slope.step(seen.slope_gradient, _WIDTH * seen.slope_curvature, noise.slope_gradient))[0])
-        slope, offsets = factor * slope, factor * (offsets - centre) + centre + step
-        centre = centre + step + max(0.3, 1 / (done + 1) ** 0.5) * shift
-    return Affine(np.full(classes, slope), offsets)
+        if done >= _CENTRING_ROUNDS:
+            curvature = _WIDTH * seen.slope_curvature
+            factor = math.exp(
+                by_slope.step(seen.slope_gradient, curvature, noise.slope_gradient)[0]
+            )
+        slope, offsets = factor * slope, centre + factor * (offsets - centre) + step
+        # Around the centre, a change of slope leaves the predicted totals as they are.
+        pull = seen.cross_curvature / np.maximum(by_offset.curvature, 2 * noise.cross_curvature)
+        centre += step + _WIDTH * np.clip(pull, -1, 1) / math.sqrt(done + 1)
+    return Affine(np.full(units, slope), offsets)
 
 
-def _terms(outputs: Outputs, logits: Floats, centre: Floats, softmax: bool) -> _Sums:
+def _terms(outputs: Outputs, logits: Floats, centre: Floats, softmax: bool) -> _Newton:
     """Each record's part in the sums."""
     risks = special.softmax(logits, axis=-1) if softmax else special.expit(logits)
     distances = (logits - centre) / _WIDTH
@@ -70,7 +76,7 @@ def _terms(outputs: Outputs, logits: Floats, centre: Floats, softmax: bool) -> _
         distances -= np.sum(risks * distances, axis=-1, keepdims=True)
     features, variances = np.clip(distances, -1, 1), risks * (1 - risks)
     residuals, tilted = outputs.targets - risks, (risks if softmax else variances) * features
-    return _Sums(
+    return _Newton(
         outputs.mean(residuals),
         outputs.mean(residuals * features).sum(axis=1, keepdims=True),
         outputs.mean(variances),
@@ -79,22 +85,32 @@ def _terms(outputs: Outputs, logits: Floats, centre: Floats, softmax: bool) -> _
     )
 
 
+def _noisy(terms: _Newton, scales: tuple[float, ...], sums: NoisySums, share: float) -> _Newton:
+    """All five as one sum, in which each takes part at its scale."""
+    rows = np.hstack([each * scale for each, scale in zip(terms, scales, strict=True)])
+    parts = np.split(sums(rows, share), np.cumsum([each.shape[1] for each in terms[:-1]]))
+    return _Newton(*(each / scale for each, scale in zip(parts, scales, strict=True)))
+
+
 class _Filter:
     """Steps towards the roots of some noisy gradients, each on its own."""
 
     def __init__(self, variance: Floats, longest: float) -> None:
-        self._variance, self._longest = variance, longest
-        self.curvature, self._rounds = np.zeros_like(variance), 0
+        self._variance, self._longest, self._rounds = variance, longest, 0
+        self.curvature, self._drift = np.zeros_like(variance), np.zeros_like(variance)
 
     def step(self, gradient: Floats, curvature: Floats, noise: Floats) -> Floats:
         self._rounds += 1
         self.curvature += (curvature - self.curvature) / min(self._rounds, 3)
-        # Far from the root the curvature vanishes, and the gradient tells more of the distance.
-        clear = np.maximum(np.abs(gradient) - 2 * noise, 0)
+        # Far from the root the curvature vanishes, and a gradient that stands out of the noise,
+        # now or over the last rounds, tells that the way is longer than it seemed.
+        self._drift += (gradient - self._drift) / 3
+        lasting = (np.abs(self._drift) - 1.25 * noise) * (self._drift * gradient > 0)
+        clear = np.maximum(np.maximum(np.abs(gradient) - 3 * noise, lasting), 0)
         rate = np.maximum(np.maximum(self.curvature, clear / self._longest), 1e-9)
         variance = np.maximum(self._variance, (clear / rate) ** 2)
         gain = variance * rate / (variance * rate**2 + noise**2)
         step = np.clip(gain * gradient, -self._longest, self._longest)
         # A long step leaves the linear model behind, and with it what was known.
-        self._variance = variance * (1 - gain * rate) + (0.3 * step) ** 2
+        self._variance = variance * (1 - gain * rate) + (0.4 * step) ** 2
         return step

@@ -13,7 +13,7 @@ from tf_idp.evaluation.metrics import Array
 from tf_idp.evaluation.samples import Sample
 from tf_idp.mechanism import membership as grouping
 from tf_idp.mechanism.datasets import BATCHED, UnfitDataError
-from tf_idp.mechanism.people import _numbered
+from tf_idp.mechanism.people import numbered_people
 from tf_idp.mechanism.randomness import Entropy, Purpose
 from tf_idp.mechanism.sources import Source, open_source, refuse_misaligned
 from tf_idp.privacy.budgets import Name, label_key, listed, strictest_first
@@ -77,7 +77,7 @@ class HeldOut:
         labels = grouping.labels_of(self.source, membership)
         self.labels = None if membership is None else np.concatenate(list(labels))
         size = self.source.size
-        self.people = np.arange(size) if units is None else _numbered(self.source, units)[0]
+        self.people = np.arange(size) if units is None else numbered_people(self.source, units)[0]
 
     def groups(self, plan: Plan | None) -> dict[Name, Array]:
         return rows_by_group(self.labels, self.source.size, plan)

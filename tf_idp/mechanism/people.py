@@ -43,7 +43,7 @@ def find_people(
     source: Source, groups: Mapping[Name, Group], membership: Any, units: Any, delta: float = 0.0
 ) -> tuple[Members, People]:
     """The people by group, and the records by person. `delta` is that of groups without one."""
-    person_of, count = _numbered(source, units)
+    person_of, count = numbered_people(source, units)
     budgets = [(group.epsilon, group.delta or delta) for group in groups.values()]
     by_strictness = np.array(sorted(range(len(budgets)), key=budgets.__getitem__), np.int32)
     ranks = np.full(count, len(budgets), np.int32)
@@ -62,7 +62,7 @@ def find_people(
     return members, People(Members.of(person_of, count))
 
 
-def _numbered(source: Source, units: Any) -> tuple[NDArray[np.int32], int]:
+def numbered_people(source: Source, units: Any) -> tuple[NDArray[np.int32], int]:
     numbers: dict[Any, int] = {}
     parts = [np.zeros(0, np.int32)]
     for labels in grouping.labels_of(source, units, grouping.UNITS):

@@ -20,8 +20,9 @@ import tensorflow as tf
 
 from tf_idp.correction.outputs import Outputs
 from tf_idp.correction.sums import NoisySums
-from tf_idp.mechanism import mapping, noise, randomness
+from tf_idp.mechanism import mapping, randomness
 from tf_idp.mechanism.columns import progress
+from tf_idp.mechanism.noise import add_noise, noise_source
 from tf_idp.mechanism.randomness import Entropy, Purpose, Stream
 from tf_idp.mechanism.sampling import Indices
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
@@ -64,8 +65,8 @@ class Corrector:
         records, owners, groups = self._drawer.sample(rate, sampling)
         outputs = self._outputs(found, records, sampling)
         clip_norms = np.array([plan.correction.clip_norms[name] for name in plan.groups])
-        add_noise = functools.partial(self._noisy_total, stream(Purpose.CORRECTION_NOISE))
-        sums = NoisySums(owners, clip_norms[groups], plan.correction.noise_std, add_noise)
+        release = functools.partial(self._noisy_total, stream(Purpose.CORRECTION_NOISE))
+        sums = NoisySums(owners, clip_norms[groups], plan.correction.noise_std, release)
         fitters = self._model.optimizer._workshop.fitters
         for head, each in zip(found, outputs, strict=True):
             head.fold(fitters[head.link](each, sums, 1 / len(found)))
@@ -84,7 +85,9 @@ class Corrector:
         self._reasons = reasons
         return found
 
-    def _outputs(self, found: Sequence[heads.Head], records: Indices, seeds: Stream) -> list[Outputs]:
+    def _outputs(
+        self, found: Sequence[heads.Head], records: Indices, seeds: Stream
+    ) -> list[Outputs]:
         """A worker without records reads a made-up one, for the shapes, and drops it."""
         parts: list[list[Outputs]] = []
         chunk = min(_CHUNK, self._drawer.physical_size)
@@ -100,8 +103,8 @@ class Corrector:
 
     def _noisy_total(self, stream: Stream, own: Floats, noise_std: float) -> Floats:
         if self._replicas.worker == 0:
-            source = tf.constant(noise.noise_source(stream, own.size))
-            own = noise.add_noise([tf.constant(own)], tf.constant(noise_std, tf.float64), source)[0]
+            source = tf.constant(noise_source(stream, own.size))
+            own = add_noise([tf.constant(own)], tf.constant(noise_std, tf.float64), source)[0]
         tables = self._replicas.gathered(np.stack([own, np.zeros_like(own)], axis=1))
         return np.sum(tables, axis=0)[:, 0]
 
@@ -118,13 +121,17 @@ def _reader(model: keras.Model, spec: Example) -> Any:
         for output, label, weight in zip(*parts, strict=True):
             named = {"output": output, "label": label, "weight": weight}
             named |= {key: getattr(output, f"_keras_{key}", None) for key in ("logits", "mask")}
-            seen.append({k: v[0] for k, v in named.items() if tf.is_tensor(v) and v.dtype != tf.string})
+            seen.append(
+                {k: v[0] for k, v in named.items() if tf.is_tensor(v) and v.dtype != tf.string}
+            )
         return seen
 
     seed = tf.TensorSpec([2], tf.int32)
     traced = tf.function(one, autograph=False).get_concrete_function(spec, seed)
     if ops := randomness.public_randomness(randomness.nodes(traced)):
-        raise PrivacyError("In inference, the model " + PUBLIC_RANDOMNESS.format(ops=", ".join(ops)))
+        raise PrivacyError(
+            "In inference, the model " + PUBLIC_RANDOMNESS.format(ops=", ".join(ops))
+        )
     if writes := raw_writes(traced):
         raise PrivacyError(
             f"In inference, the model writes to state ({', '.join(writes)}), which would keep what "

@@ -53,10 +53,14 @@ class Drawer:
             self._pieces, self.physical_size = seating.physical_shape(capacity, most, devices)
         else:
             expected = max(expected_batch_size(plan, phase) for phase in plan.phases)
-            self.physical_size = seating.size_for_people(expected / (devices * replicas.workers), most)
+            self.physical_size = seating.size_for_people(
+                expected / (devices * replicas.workers), most
+            )
         self._is_one_round = self._people is None and self._pieces == devices
         leaves = tf.nest.flatten(self._maker.spec)
-        piece_bytes = self.physical_size * sum(s.shape.num_elements() * s.dtype.size for s in leaves)
+        piece_bytes = self.physical_size * sum(
+            s.shape.num_elements() * s.dtype.size for s in leaves
+        )
         # INO's two passes must see the same augmentation, and `tf.random` cannot repeat its own.
         must_hold = is_ranked and not self._maker.is_repeatable
         self._held = math.inf if must_hold else max(devices, _HELD_BYTES // max(1, piece_bytes))

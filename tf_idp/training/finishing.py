@@ -30,7 +30,10 @@ class Finisher:
         replicas: Replicas,
     ) -> None:
         self._model, self._optimizer, self._plan = model, model.optimizer, model.optimizer.plan
-        self._average, self._snapshots = model.optimizer._workshop.average, averaging.snapshots(self._plan)
+        self._average, self._snapshots = (
+            model.optimizer._workshop.average,
+            averaging.snapshots(self._plan),
+        )
         self._corrector = None
         if self._plan.correction:
             self._corrector = Corrector(model, spec, drawer, entropy, replicas)

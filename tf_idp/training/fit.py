@@ -47,7 +47,9 @@ def private_fit(model: keras.Model, *args: Any, **kwargs: Any) -> keras.callback
     account = private_optimizer(model)._account
     if not has_epochs:
         last = _epochs_before(account.plan, account.plan.steps - 1, options["steps_per_epoch"])
-        left = last + 1 - _epochs_before(account.plan, account.run.steps, options["steps_per_epoch"])
+        left = (
+            last + 1 - _epochs_before(account.plan, account.run.steps, options["steps_per_epoch"])
+        )
         options["epochs"] = options["initial_epoch"] + max(left, 1)
     was_interrupted = True
     try:

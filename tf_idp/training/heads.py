@@ -135,7 +135,9 @@ def by_output(model: keras.Model, predictions: Any, values: Any) -> list[Any]:
 
 
 def _head(model: keras.Model, x: Any, index: int, output: Any, label: Any, loss: Any) -> Head | str:
-    found = (links for kind, function, links in _PROPER_LOSSES if loss is function or type(loss) is kind)
+    found = (
+        links for kind, function, links in _PROPER_LOSSES if loss is function or type(loss) is kind
+    )
     links, name = next(found, ()), getattr(loss, "__name__", type(loss).__name__)
     settings = loss.get_config() if isinstance(loss, keras.losses.Loss) and links else {}
     if not links or settings.get("axis", -1) != -1:
@@ -188,7 +190,9 @@ def _candidates(model: keras.Model, numbers: int) -> Iterator[keras.Layer]:
     yield from sorted(layers, key=lambda layer: -trained[id(layer.bias)])[:_MOST_CANDIDATES]
 
 
-def _line(answer: Callable[[Floats], Floats], units: int, link: str) -> tuple[Floats, Floats] | None:
+def _line(
+    answer: Callable[[Floats], Floats], units: int, link: str
+) -> tuple[Floats, Floats] | None:
     """The scale and shift with which `answer` is the link of a line in the bias, if it is."""
     forward, inverse = _LINKS[link]
     first, bias = np.zeros(units), np.linspace(1, 2, units)

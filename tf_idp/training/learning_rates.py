@@ -16,7 +16,9 @@ from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.privacy.plan import Plan
 
 _WALK = 0.3
-_LONGEST_STEP = 1.0  # Of plain SGD, for a gradient as long as the clip norm. Little noise is no licence.
+_LONGEST_STEP = (
+    1.0  # Of plain SGD, for a gradient as long as the clip norm. Little noise is no licence.
+)
 _MOST_IDLE = 0.1  # The share of the steps that a schedule may spend at a rate of about 0.
 
 _kinds = keras.optimizers

@@ -3,6 +3,7 @@
 It trains three times. The plan's own steps give the bound that is free of assumptions, and the size
 of the noise. The same steps with faint noise show how often each group is drawn and how far one of
 its records moves the sum. Noiseless neighbouring batches show how far a record moves the others.
+A plan's correction gets two more runs, for its noise and its clip norms.
 From these measurements the sampled Gaussian's exact ε gives the second bound, much as Nasr et al.,
 "Tight auditing of differentially private machine learning" (2023), audit one step and compose it.
 A Gaussian curve is never fitted to the whole run, whose curve is not Gaussian if it samples.
@@ -24,6 +25,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from tf_idp.evaluation.audit import bounds
+from tf_idp.evaluation.audit.correction import CorrectionEvidence, measure_correction
 from tf_idp.evaluation.audit.game import ODDS, PRIOR, Draws, Game, Scores
 from tf_idp.evaluation.audit.neighbours import measure_reach
 from tf_idp.evaluation.audit.noise import Noise, most_noise
@@ -65,15 +67,18 @@ def audit_plan(
     if not isinstance(plan, Plan):
         raise TypeError(f"plan is a {type(plan).__name__}. Pass the result of tf_idp.calibrate.")
     confidence = checked_confidence(confidence)
-    rig = Rig.of(options)
+    rig = Rig.of(plan, options)
     rig.optimizer(plan)  # Reports bad options before anything is derived from them.
     count = _affordable(plan, rig) if canaries is None else canaries
     count = arguments.count("canaries", count, least=_FEWEST)
     limits.require("canaries × groups", count * len(plan.groups), _MOST, "Pass fewer canaries.")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PrivacyWarning)  # They would be about made-up records.
-        evidence = Evidence.of(Game.of(plan, rig, count), rig)
+        evidence = Evidence.of(plan, rig, count)
         reach = measure_reach(plan, rig)
+        if plan.correction:
+            evidence.correction = measure_correction(plan, plan.correction, rig)
+            evidence.findings += evidence.correction.findings
     evidence.findings += reach.findings
     return PlanAudit(judge(evidence, reach.factors, confidence), confidence, count)
 
@@ -82,6 +87,7 @@ def audit_plan(
 class Evidence:
     """What the plan's own run and the faint one showed."""
 
+    plan: Plan
     game: Game
     scores: Scores
     draws: Draws
@@ -89,12 +95,14 @@ class Evidence:
     noise: Noise
     faint_noise: Noise
     findings: list[str]
+    correction: CorrectionEvidence | None = None
 
     @classmethod
-    def of(cls, game: Game, rig: Rig) -> "Evidence":
+    def of(cls, plan: Plan, rig: Rig, canaries: int) -> "Evidence":
+        game = Game.of(plan, rig, canaries)
         plans, overlaps = (game.plan, game.faint_plan()), Overlaps(game.included)
         scores, draws = Scores(game, overlaps), Draws(game, overlaps)
-        found = cls(game, scores, draws, overlaps, Noise(plans[0]), Noise(plans[1]), [])
+        found = cls(plan, game, scores, draws, overlaps, Noise(plans[0]), Noise(plans[1]), [])
         with tqdm(
             desc="Auditing", total=2 * game.plan.steps, unit=" steps", delay=3, leave=False
         ) as bar:
@@ -115,14 +123,17 @@ class Evidence:
 
 def judge(evidence: Evidence, factors: list[float], confidence: float) -> dict[Name, GroupAudit]:
     """`factors` are how far a record moved a neighbouring batch, in clip norms."""
-    game, draws, plan = evidence.game, evidence.draws, evidence.game.plan
+    game, draws, plan = evidence.game, evidence.draws, evidence.plan
     measuring = _MEASURING_SHARE * (1 - confidence)
     guessing = (1 - confidence - measuring) / len(plan.groups)
-    noise_shares, common = most_noise(evidence.noise, evidence.faint_noise, measuring / 3)
-    common += evidence.overlaps.findings(measuring / 3) + evidence.findings
+    noise_shares, common = most_noise(evidence.noise, evidence.faint_noise, measuring / 4)
+    common += evidence.overlaps.findings(measuring / 4) + evidence.findings
     if max(factors) > _TOLERANCE:
         common.append(f"One more record moved the sum by {max(factors):.3g} times its clip norm.")
-    rates = bounds.least_rate(draws.hits, draws.trials, measuring / 3 / draws.hits.size)
+    final_share = evidence.correction.most_noise(measuring / 4) if evidence.correction else 1.0
+    if final_share < 1:
+        common.append(f"The correction's noise is at most {final_share:.3g} times the plan's.")
+    rates = bounds.least_rate(draws.hits, draws.trials, measuring / 4 / draws.hits.size)
 
     results, claims = {}, plan.epsilons()
     for index, name in enumerate(plan.groups):
@@ -144,6 +155,15 @@ def judge(evidence: Evidence, factors: list[float], confidence: float) -> dict[N
             noise = _TOLERANCE * share * phase.noise_std if phase.noise_std else 0.0
             shift = reach / noise if noise else math.inf
             steps.append(bounds.Steps(float(rate), shift if reach else 0.0, phase.steps))
+        if plan.correction and evidence.correction:
+            reach, norm = evidence.correction.reach[index], plan.correction.clip_norms[name]
+            if reach > _TOLERANCE * norm:
+                findings.append(
+                    f"In the correction, a record of {name!r} moved the sum by {reach:.3g}, not at "
+                    f"most {norm:.3g}."
+                )
+            noise = _TOLERANCE * final_share * plan.correction.noise_std
+            steps.append(bounds.Steps(1.0, reach / noise if noise else math.inf, 1))
         delta = delta_of(plan, name)
         scores, included = (np.ravel(a[:, index]) for a in (evidence.scores.values, game.included))
         results[name] = GroupAudit(

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from tf_idp.evaluation.metrics import Array
-from tf_idp.mechanism.importance import BetaTail
+from tf_idp.mechanism.importance import for_plan
 from tf_idp.privacy.plan import Plan
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.optimizers import IndividualizedDPKerasSGD
@@ -51,12 +51,14 @@ class Rig:
     compile_options: Mapping[str, Any]
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Rig":
+    def of(cls, plan: Plan, options: Mapping[str, Any]) -> "Rig":
         if options.get("ledger") is not None:
             raise ValueError(
                 "An audit trains on made-up records, which no ledger should pay for. "
                 "Leave ledger= out."
             )
+        # The audit's own plans differ from the user's, which the default must follow.
+        options = {**options, "importance": for_plan(options.get("importance", "auto"), plan)}
         compiling = {key: options[key] for key in ("jit_compile", "run_eagerly") if key in options}
         left_out = {*compiling, "public_layers", *_keras_arguments()} - {"loss_scale_factor"}
         return cls({k: v for k, v in options.items() if k not in left_out}, compiling)
@@ -67,8 +69,7 @@ class Rig:
     @property
     def tail_fraction(self) -> float | None:
         """INO's `fraction`, or `None` without INO."""
-        importance = self.optimizer_options.get("importance", BetaTail())
-        return None if importance is None else getattr(importance, "fraction", BetaTail().fraction)
+        return getattr(self.optimizer_options["importance"], "fraction", None)
 
     @property
     def physical_size(self) -> float:
