@@ -8,6 +8,9 @@ from typing import Any
 
 import keras
 
+from tf_idp.training.filling import FillingNormalization
+from tf_idp.training.fixed_statistics import FixedBatchNormalization
+
 
 def all_layers(root: keras.Layer) -> list[keras.Layer]:
     """`root` and every layer inside it, once each."""
@@ -38,7 +41,7 @@ def is_builtin(layer: keras.Layer) -> bool:
     def from_keras(value: Any) -> bool:
         return getattr(value, "__module__", "").startswith("keras.")
 
-    if type(layer).__module__ == "tf_idp.training.fixed_statistics":
+    if type(layer) in (FillingNormalization, FixedBatchNormalization):
         return True
     if isinstance(layer, keras.layers.Lambda) or not from_keras(type(layer)):
         return False

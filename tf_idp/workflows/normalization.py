@@ -19,6 +19,7 @@ import tensorflow as tf
 from tf_idp.privacy.ledger import Ledger
 from tf_idp.privacy.orders import Floats
 from tf_idp.training import lineage
+from tf_idp.training.filling import FillingNormalization
 from tf_idp.workflows import shares, sums
 from tf_idp.workflows.ranges import centred, checked_bounds
 
@@ -45,6 +46,9 @@ def noisy_normalization(
             They must not come from the data. The tighter they are, the less the noise matters.
         share: The part to spend of what each group has left.
         name: The layer's name.
+
+    Returns:
+        A `Normalization` layer that also fills missing values: it reads NaN as the noisy mean.
     """
     targets = shares.affordable(ledger, share)
     population = sums.Population.of(data, ledger, membership, transform, units)
@@ -67,7 +71,7 @@ def noisy_normalization(
     mean = np.clip(firsts / counts, -1, 1)
     # A variance below its own noise may be all noise, and dividing by it would blow a feature up.
     variance = np.clip((seconds / counts + 1) / 2 - mean**2, common * norm / counts, 1)
-    layer = keras.layers.Normalization(
+    layer = FillingNormalization(
         axis=-1 if shape else None,
         mean=(low + (mean + 1) / 2 * (high - low)).tolist(),
         variance=(variance * ((high - low) / 2) ** 2).tolist(),

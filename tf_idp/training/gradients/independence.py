@@ -24,7 +24,7 @@ _ELEMENTWISE = """
     Identity LeakyRelu Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul
     MulNoNan Neg NotEqual Pow RealDiv DivNoNan Reciprocal Relu Relu6 Rsqrt SelectV2 Selu Sigmoid
     Sign Sin Softplus Softsign Sqrt Square SquaredDifference StopGradient Sub Tanh
-    EnsureShape OnesLike ZerosLike
+    EnsureShape IsNan OnesLike ZerosLike
 """
 _WITHIN_ROWS = """
     AvgPool AvgPool3D BiasAdd BroadcastTo Conv2D Conv3D DepthwiseConv2dNative LogSoftmax MaxPool
