@@ -89,8 +89,8 @@ def test_a_contrastive_loss_does_not_pass_for_want_of_a_gradient():
     def contrastive(y, prediction):
         return -tf.linalg.diag_part(ops.log_softmax(prediction @ ops.transpose(y)))
 
-    check = checked((4,), layers.Dense(2), loss=contrastive)
-    assert not check.ok and "one record at a time" in str(check)
+    with pytest.raises(tf_idp.PrivacyError, match="one record at a time"):
+        checked((4,), layers.Dense(2), loss=contrastive)
 
 
 def test_logits_taken_for_probabilities_get_a_remedy():

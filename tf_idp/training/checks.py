@@ -1,4 +1,4 @@
-"""Finds what in a model would let a record have more than one bounded term."""
+"""Finds what in a model would give a record more than one bounded term, or none."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -10,11 +10,13 @@ import tensorflow as tf
 from tf_idp.mechanism import randomness
 from tf_idp.privacy.budgets import listed
 from tf_idp.privacy.errors import PrivacyError
+from tf_idp.training.comparisons import compares_records
 from tf_idp.training.examples import PUBLIC_RANDOMNESS, Example, raw_writes
 from tf_idp.training.fixed_statistics import uses_batch_statistics
 from tf_idp.training.forward import Forward
 from tf_idp.training.layers import all_layers, is_builtin
 from tf_idp.training.scope import RecordScope
+from tf_idp.training.synthetic import synthetic
 
 _MIXING = ("MixUp", "CutMix", "Mosaic")
 _BATCH_STATISTICS = (
@@ -99,6 +101,26 @@ def traced_findings(forward: Forward, traced: Any, spec: Example) -> list[str]:
     return found
 
 
+def loss_findings(forward: Forward, spec: Example) -> list[str]:
+    """Why the loss would teach nothing. `forward` must have been traced."""
+    if compares_records(forward, spec):
+        return [
+            "The loss, or a term of it, compares the records of a batch, as Cox, ranking, "
+            "correlation and contrastive losses do. Private training shows it one record at a "
+            "time, so it would teach nothing while the budget is spent. Use a loss of one record: "
+            "for survival, a discrete-time hazard model (see docs/survival.md); for ranking or "
+            "contrast, put the pairs or negatives into each record."
+        ]
+    if forward.model.trainable_weights and not forward.has_gradient:
+        return [
+            "The loss has no gradient for any trainable weight, so the budget would be spent on "
+            "noise. Look for argmax, rounding, a threshold, a cast to integers or stop_gradient in "
+            "the model and the loss. Train on a smooth loss, such as a cross-entropy, and keep "
+            "hard decisions for metrics."
+        ]
+    return []
+
+
 def _named(layer: keras.Layer, *alike: keras.Layer) -> str:
     others = f", like {listed([each.name for each in alike])}," if alike else ""
     return f"{type(layer).__name__} {layer.name!r}{others}"
@@ -173,12 +195,3 @@ def _mixes_records(forward: Forward, x_spec: Any) -> bool:
     if not np.array_equal(once, again) or not np.isfinite(once).all():
         return False
     return not np.allclose(once, beside_others, rtol=0, atol=1e-5 * np.abs(once).max(initial=0))
-
-
-def synthetic(spec: tf.TensorSpec, count: int, rng: np.random.Generator) -> tf.Tensor:
-    """Made-up records that most models accept."""
-    shape = [count, *spec.shape]
-    if spec.dtype == tf.string:
-        return tf.constant(rng.integers(0, 2, shape).astype(str))
-    values = rng.random(shape) if spec.dtype.is_floating else rng.integers(0, 2, shape)
-    return tf.cast(values, spec.dtype)

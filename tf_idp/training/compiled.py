@@ -1,6 +1,7 @@
 """Checks a compiled model, and builds its step once."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from tf_idp.mechanism import randomness
 from tf_idp.training import checks
 from tf_idp.training.examples import Example
 from tf_idp.training.feed import Batch, Piece
+from tf_idp.training.fitness import Fitness, Limits
 from tf_idp.training.forward import Forward
 from tf_idp.training.gradients import paths
 from tf_idp.training.logs import Tally, TrainingLogs
@@ -21,6 +23,8 @@ from tf_idp.training.step import Settings, Step, Sums
 if TYPE_CHECKING:
     from tf_idp.training.optimizers import PrivateOptimizer
 
+_MOST_TRIED = 2048
+
 
 def checked_paths(
     model: keras.Model,
@@ -28,7 +32,7 @@ def checked_paths(
     spec: Example,
     in_transform: Sequence[keras.Layer],
     replicas: Replicas,
-) -> list[tuple[Forward, paths.Choice]]:
+) -> tuple[list[tuple[Forward, paths.Choice]], Limits]:
     """Builds and checks the model, and chooses how each device gets its per-record gradients."""
     numbers = range(len(replicas.devices)) if isinstance(replicas, Mirrored) else [None]
     forwards = [Forward(model, number) for number in numbers]
@@ -41,14 +45,16 @@ def checked_paths(
         checks.refuse(checks.layer_findings(model, optimizer._public_layers, in_transform))
         raise
     findings = checks.layer_findings(model, optimizer._public_layers, in_transform)
-    checks.refuse(findings + checks.traced_findings(forwards[0], traced, spec))
+    findings += checks.traced_findings(forwards[0], traced, spec)
+    checks.refuse(findings + checks.loss_findings(forwards[0], spec))
     casts = (node for node in randomness.nodes(traced) if node.op == "Cast")
     if any(node.attr["SrcT"].type == tf.string.as_datatype_enum for node in casts):
         raise TypeError("The model or its loss gets text where it needs numbers. Encode the text.")
     if not model.trainable_weights:
         raise ValueError("The model has no trainable weights. Unfreeze some of its layers.")
     scale, fast = optimizer.loss_scale_factor or 1, optimizer._gradient_method == "auto"
-    return [(f, paths.choose(f, spec, traced, loss_scale=scale, fast=fast)) for f in forwards]
+    chosen = [(f, paths.choose(f, spec, traced, loss_scale=scale, fast=fast)) for f in forwards]
+    return chosen, Limits.of(model, traced)
 
 
 class CompiledStep:
@@ -56,6 +62,7 @@ class CompiledStep:
 
     Attributes:
         step: The whole step for a batch of records that is one physical batch, as a `tf.function`.
+        fitness: Tells which examples the model can learn from. It is traced only if it is asked.
     """
 
     def __init__(
@@ -66,7 +73,7 @@ class CompiledStep:
         in_transform: Sequence[keras.Layer],
         replicas: Replicas,
     ) -> None:
-        chosen = checked_paths(model, optimizer, spec, in_transform, replicas)
+        chosen, limits = checked_paths(model, optimizer, spec, in_transform, replicas)
         variables = list(model.trainable_weights)
         if not optimizer.built:
             with replicas.scope():
@@ -83,6 +90,13 @@ class CompiledStep:
             return outcome, finite, penalty
 
         self.choice = chosen[0][1]
+        self.fitness = Fitness(
+            self.choice.per_record,
+            spec,
+            limits,
+            _trial_size(optimizer, self.choice, replicas),
+            xla=bool(model.jit_compile),
+        )
         self.key = self.key_of(model, spec)
         self.logs = TrainingLogs(model)
         # Run eagerly, `tf.vectorized_map` would trace the model again at every step.
@@ -121,6 +135,13 @@ class CompiledStep:
             return logged
         traced = tf.function(logged, autograph=False)
         return traced.get_concrete_function(self.logs.empty(), *inputs)
+
+
+def _trial_size(optimizer: "PrivateOptimizer", choice: paths.Choice, replicas: Replicas) -> int:
+    """A number of records that needs no more memory than a device's part of a step."""
+    usual = min(phase.batch_size for phase in optimizer.plan.phases)
+    share = math.ceil(usual / (replicas.workers * len(replicas.devices)))
+    return min(share, optimizer._physical_batch_size or choice.physical_size, _MOST_TRIED)
 
 
 def compiled_step(

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_idp.mechanism import randomness
 from tf_idp.mechanism.clipping import widened
 from tf_idp.training.examples import Example, unpack
-from tf_idp.training.gradients.routes import Unproven, as_dense
+from tf_idp.training.gradients.routes import Unproven, ancestors, as_dense
 from tf_idp.training.scope import RecordScope
 
 # What Keras attaches to an output for the loss to find.
@@ -36,12 +36,14 @@ class Forward:
         replica: Under a strategy, the local replica whose copy of the weights is read.
         written: Paths of the variables that the model tried to change. No change takes effect.
         penalized: The `id`s of the weights whose penalty the loss asked for.
+        has_gradient: Whether `traced` found a differentiable path from a weight to the loss.
     """
 
     model: keras.Model
     replica: int | None = None
     written: set[str] = dataclasses.field(default_factory=set)
     penalized: set[int] = dataclasses.field(default_factory=set)
+    has_gradient: bool = False
 
     def own(self, variable: Any) -> tf.Variable:
         """The TensorFlow variable that this replica reads for a Keras one."""
@@ -82,7 +84,10 @@ class Forward:
             with tf.GradientTape() as tape:
                 loss = self(example, seed, []).loss
             if self.model.trainable_weights:
-                tape.gradient(loss, list(map(self.own, self.model.trainable_weights)))
+                weights, one = list(map(self.own, self.model.trainable_weights)), tf.ones_like(loss)
+                found = [each for each in tape.gradient(loss, weights, one) if each is not None]
+                # A step function's gradient is missing, or zeros that ignore what came before.
+                self.has_gradient = one.op in ancestors(tf.nest.flatten(found, True))
 
         seed = tf.TensorSpec([2], tf.int32)
         return tf.function(trace, autograph=False).get_concrete_function(spec, seed)

@@ -13,7 +13,6 @@ from tf_idp.mechanism import hardware, randomness
 from tf_idp.mechanism.clipping import clipped_sum
 from tf_idp.privacy.statement import table
 from tf_idp.training.batches import PoissonBatches
-from tf_idp.training.checks import synthetic
 from tf_idp.training.compiled import checked_paths
 from tf_idp.training.examples import Example
 from tf_idp.training.forward import Forward
@@ -23,6 +22,7 @@ from tf_idp.training.gradients.rules import BY_RULE
 from tf_idp.training.layers import all_layers
 from tf_idp.training.loop import private_optimizer
 from tf_idp.training.replicas import Replicas, replicas_of
+from tf_idp.training.synthetic import synthetic
 
 _RECORDS, _TINY = 3, 1e-30
 
@@ -79,7 +79,7 @@ def check_model(model: keras.Model, batches: PoissonBatches) -> ModelCheck:
 
     Raises:
         PrivacyError: With every reason for which `fit` would refuse the model, such as a custom
-            layer that mixes records.
+            layer that mixes records, or a loss that compares them or has no gradient.
     """
     optimizer = private_optimizer(model)
     if not isinstance(batches, PoissonBatches):
@@ -92,7 +92,8 @@ def _checked(
     model: keras.Model, optimizer: Any, batches: PoissonBatches, replicas: Replicas
 ) -> ModelCheck:
     spec, rng = batches._maker.spec, np.random.default_rng(0)
-    forward, choice = checked_paths(model, optimizer, spec, batches._maker.layers, replicas)[0]
+    chosen, _ = checked_paths(model, optimizer, spec, batches._maker.layers, replicas)
+    forward, choice = chosen[0]
     examples = tf.nest.map_structure(lambda each: synthetic(each, _RECORDS, rng), spec)
     seeds = tf.constant(rng.integers(0, 2**31, (_RECORDS, 2)), tf.int32)
     pairs = zip(model.trainable_weights, choice.weights, strict=True)
@@ -116,8 +117,7 @@ def _checked(
     if not rows.any():
         return not_compared(
             "no synthetic record has a gradient. If the model returns logits, give the loss "
-            "from_logits=True. Also, the loss sees one record at a time, so one that contrasts "
-            "the records of a batch teaches nothing: put the negatives into each record."
+            "from_logits=True. Otherwise look for units that start saturated or dead."
         )
     norms = np.linalg.norm(rows, axis=1)
     clip_norms = np.linspace(0.3, 0.7, _RECORDS) * norms
