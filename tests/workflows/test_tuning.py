@@ -186,8 +186,13 @@ def test_a_record_that_makes_one_candidate_fail_ends_the_search(monkeypatch):
 def test_a_record_that_cannot_be_read_ends_the_search(monkeypatch):
     """The error is Python's, and whether it comes up depends on who is sampled."""
     records = list(zip(*small_data(), strict=True))
-    records[40] = np.ones(5, "float32"), records[40][1]
-    with_trials(monkeypatch, 1)
+
+    def damage(_):
+        """Called after the charge, and so after the scan that would have found it."""
+        records[40] = np.ones(5, "float32"), records[40][1]
+        return 1
+
+    monkeypatch.setattr(tuning, "_number_of_trials", damage)
     options = PLAN | {"batch_size": 64, "score": lambda _: 0}
     with pytest.raises(RuntimeError, match="failed on the records"):
         tf_idp.tune(build, [0.1], records, new_ledger(), MEMBERSHIP, **options)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_idp.mechanism import importance as tails
 from tf_idp.privacy.budgets import display, looks_empty, strictest_first
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
-from tf_idp.training import lineage, team
+from tf_idp.training import lineage, screening, team
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.compiled import compiled_step
 from tf_idp.training.drawing import Drawer
@@ -63,6 +63,7 @@ class Loop:
             lambda: compiled_step(model, optimizer, spec, batches._maker.layers, replicas)
         )
         team.refuse_disagreement(replicas, _facts(optimizer, batches))
+        screening.screen(batches, self._compiled.fitness, class_weight, replicas)
         lineage.enter(model, optimizer._account)  # The optimizer may serve another model too.
         self.account = optimizer._checked_account()
         if replicas.worker:
