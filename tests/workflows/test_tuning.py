@@ -183,6 +183,24 @@ def test_a_record_that_makes_one_candidate_fail_ends_the_search(monkeypatch):
         tf_idp.tune(build, [9, 5], data, new_ledger(), MEMBERSHIP, metric="accuracy", **PLAN)
 
 
+def test_a_missing_value_cannot_decide_which_trial_loses(monkeypatch):
+    def build(plan, fills):
+        return small_model(plan, *[keras.layers.Lambda(keras.ops.nan_to_num)] * fills)
+
+    x, y = small_data()
+    x[7, 0], ledger = np.nan, new_ledger()
+    given, options = (build, [1, 0], (x, y), ledger, MEMBERSHIP), PLAN | {"score": lambda _: 0}
+    with pytest.raises(PrivacyError, match="x has NaN"):
+        tf_idp.tune(*given, **options)
+    assert not ledger._events
+    drawn = iter([1, 0])
+    with_trials(monkeypatch, 2)
+    monkeypatch.setattr(tuning, "_MOST_REHEARSED", 1)
+    monkeypatch.setattr(tuning.secrets, "choice", lambda _: next(drawn))
+    with pytest.raises(RuntimeError, match="failed on the records"):
+        tf_idp.tune(*given, **options)
+
+
 def test_a_record_that_cannot_be_read_ends_the_search(monkeypatch):
     """The error is Python's, and whether it comes up depends on who is sampled."""
     records = list(zip(*small_data(), strict=True))

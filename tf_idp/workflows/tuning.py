@@ -40,6 +40,7 @@ from tf_idp.training import lineage
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.examples import ExampleMaker
 from tf_idp.training.loop import make_train_step, private_optimizer
+from tf_idp.training.screening import UnfitRecordsError
 from tf_idp.workflows import sums
 from tf_idp.workflows.ranges import centred
 from tf_idp.workflows.trial_plans import plan_search
@@ -155,8 +156,11 @@ class _Trials:
 
         def check(candidate: Any, is_first: bool, _: threading.Event) -> bool:
             model = self._built(candidate)
-            if is_first:
+            try:
                 make_train_step(model, self.batches)
+            except Exception as error:  # Another candidate's own faults only make its trials lose.
+                if is_first or isinstance(error, UnfitRecordsError):
+                    raise
             layers = [model, *self.batches._maker.layers]
             lineage.warn_of_uncovered(layers, Account(self.search.plan, ledger))
             self._refuse_sharing(model, candidate)
@@ -191,6 +195,11 @@ class _Trials:
                 model.reset_metrics()
             except _UnfitRecordError:
                 raise
+            except UnfitRecordsError as error:  # A record must not decide which trial loses.
+                raise _UnfitRecordError(
+                    "A trial failed on the records, so the search has ended, and stays charged. "
+                    "The cause is this error's __cause__; both are as secret as the data."
+                ) from error
             except Exception:  # Showing it would tell of a losing trial.
                 return None
             return None if math.isnan(score) else Tuned(candidate, score, model)
