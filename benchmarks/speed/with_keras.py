@@ -50,7 +50,7 @@ def set_up(
         network.compile(keras.optimizers.SGD(), loss)
 
     def fit(steps: int, callbacks: list[Any]) -> None:
-        network.fit(**data, steps_per_epoch=steps, callbacks=callbacks, verbose=0)
+        network.fit(**data, epochs=1, steps_per_epoch=steps, callbacks=callbacks, verbose=0)
 
     device = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
     return workload.fitter(keras, fit), x.nbytes + y.nbytes, device

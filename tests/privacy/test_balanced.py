@@ -1,22 +1,25 @@
+import json
 import math
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.helpers import ROOT
 from tests.privacy.test_calibration import USUAL, direct_epsilon, groups_of
-from tf_idp import Group, calibrate
+from tf_idp import Group, Plan, PrivacyError, calibrate
 
 
 def late_ratio(plan):
     return plan.phases[-1].clip_norms[1] / plan.phases[-1].clip_norms[0]
 
 
-def test_the_default_spends_the_surplus_first_and_every_budget_in_the_end():
-    plan = calibrate(groups_of(0.5, 4, 2), **USUAL)
+@pytest.mark.parametrize("correction", [None, 0])
+def test_the_default_spends_the_surplus_first_and_every_budget_in_the_end(correction):
+    plan = calibrate(groups_of(0.5, 4, 2), correction=correction, **USUAL)
     early, _ = plan.phases
     assert early.clip_norms[0] < early.clip_norms[2] < early.clip_norms[1]
-    assert late_ratio(plan) < 1
+    assert late_ratio(plan) < 1 if correction == 0 else late_ratio(plan) == pytest.approx(1)
     for name, group in plan.groups.items():
         assert (
             0.995 * group.epsilon <= direct_epsilon(plan, name, highest_order=128) <= group.epsilon
@@ -25,7 +28,7 @@ def test_the_default_spends_the_surplus_first_and_every_budget_in_the_end():
 
 def test_balance_moves_late_influence_to_the_strict_group():
     plans = [calibrate(groups_of(0.5, 4), balance=b, **USUAL) for b in (0, 0.25, 0.5, 1)]
-    scale = calibrate(groups_of(0.5, 4), method="scale", **USUAL)
+    scale = calibrate(groups_of(0.5, 4), method="scale", correction=0.1, **USUAL)
     assert late_ratio(plans[0]) == pytest.approx(late_ratio(scale))
     assert late_ratio(plans[0]) > late_ratio(plans[1]) > late_ratio(plans[2])
     assert plans[3].phases[-1].steps > plans[2].phases[-1].steps
@@ -34,7 +37,34 @@ def test_balance_moves_late_influence_to_the_strict_group():
 @pytest.mark.parametrize("epsilons", [(2,), (2, 2, 2)])
 def test_equal_budgets_give_plain_dp_sgd(epsilons):
     groups = groups_of(*epsilons)
-    assert calibrate(groups, **USUAL) == calibrate(groups, method="uniform", **USUAL)
+    uniform = calibrate(groups, method="uniform", correction=0.1, **USUAL)
+    assert calibrate(groups, **USUAL) == uniform
+
+
+def test_without_a_correction_the_plan_is_the_released_one():
+    stored = Plan.from_json((ROOT / "tests/data/plan_balanced_v1.json").read_text())
+    plan = calibrate(groups_of(0.5, 4, 2), correction=0, **USUAL)
+    assert plan.correction is stored.correction is None
+    for ours, theirs in zip(plan.phases, stored.phases, strict=True):
+        assert (ours.steps, ours.noise_std) == pytest.approx((theirs.steps, theirs.noise_std))
+        assert dict(ours.clip_norms) == pytest.approx(dict(theirs.clip_norms))
+
+
+def test_the_correction_counts_all_alike_unless_a_few_would_drown_it_in_noise():
+    usual = calibrate(groups_of(0.5, 4), **USUAL).correction
+    assert dict(usual.clip_norms) == {0: 1, 1: 4}
+    groups = {0: Group(epsilon=0.01, size=20), 1: Group(epsilon=4, size=10_000)}
+    norms = calibrate(groups, **USUAL).correction.clip_norms
+    assert norms[0] < 0.01 < 1 == norms[1]
+
+
+def test_a_stored_plan_with_a_correction_opens_and_is_checked():
+    text = (ROOT / "tests/data/plan_v3.json").read_text()
+    plan, data = Plan.from_json(text), json.loads(text)
+    assert json.loads(plan.to_json()) == data
+    data["correction"]["noise_std"] *= 0.9
+    with pytest.raises(PrivacyError, match="overspends"):
+        Plan.from_json(json.dumps(data))
 
 
 @given(

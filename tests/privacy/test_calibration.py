@@ -19,15 +19,22 @@ def groups_of(*epsilons, size=10_000):
     return {i: Group(epsilon=epsilon, size=size) for i, epsilon in enumerate(epsilons)}
 
 
-def direct_epsilon(plan, name, highest_order=math.inf):
-    """By `dp_accounting` alone, over every order."""
-    orders = tf_idp.IndividualizedRdpAccountant([0]).orders
-    accountant = dp_accounting.rdp.RdpAccountant(orders[orders <= highest_order])
+def composed(accountant, plan, name):
+    """One of `dp_accounting`'s accountants, charged with all that a group meets."""
     for phase in plan.phases:
         gaussian = dp_accounting.GaussianDpEvent(phase.noise_std / phase.clip_norms[name])
         event = dp_accounting.PoissonSampledDpEvent(phase.sample_rates[name], gaussian)
         accountant.compose(event, phase.steps)
-    return accountant.get_epsilon(plan.groups[name].delta or plan.delta)
+    if final := plan.correction:
+        accountant.compose(dp_accounting.GaussianDpEvent(final.noise_std / final.clip_norms[name]))
+    return accountant
+
+
+def direct_epsilon(plan, name, highest_order=math.inf):
+    """By `dp_accounting` alone, over every order."""
+    orders = tf_idp.IndividualizedRdpAccountant([0]).orders
+    accountant = dp_accounting.rdp.RdpAccountant(orders[orders <= highest_order])
+    return composed(accountant, plan, name).get_epsilon(plan.groups[name].delta or plan.delta)
 
 
 @pytest.mark.parametrize("case", PUBLISHED["cases"])

@@ -125,11 +125,11 @@ def test_the_charge_is_kept_in_plan_file_and_statement():
     assert plan.groups == groups
     assert plan.epsilons(steps=0) == {"eps_1": 0.02, "eps_3": 0.06}
     assert "counted with noise" in plan.statement()
-    assert json.loads(plan.to_json())["version"] == 2
+    assert json.loads(calibrate(groups, correction=0, **RUN).to_json())["version"] == 2
     free = {name: Group(epsilon=g.epsilon, size=g.size) for name, g in groups.items()}
-    assert json.loads(calibrate(free, **RUN).to_json())["version"] == 1
+    assert json.loads(calibrate(free, correction=0, **RUN).to_json())["version"] == 1
     with pytest.raises(tf_idp.PrivacyError, match="overspends"):
-        Plan(groups, plan.delta, calibrate(free, **RUN).phases)
+        Plan(groups, plan.delta, calibrate(free, correction=0, **RUN).phases)
     with pytest.raises(tf_idp.PrivacyError, match="noisy count alone cost"):
         calibrate({"a": dataclasses.replace(groups["eps_1"], epsilon=0.02)}, **RUN)
 

@@ -12,7 +12,8 @@ from tf_idp import Group, Phase, Plan
 
 def test_a_plan_is_frozen_and_equal_by_value():
     plan = small_plan()
-    twin = Plan(dict(plan.groups), plan.delta, list(plan.phases))
+    twin = Plan(dict(plan.groups), plan.delta, list(plan.phases), correction=plan.correction)
+    assert plan != Plan(plan.groups, plan.delta, plan.phases)
     assert plan == twin == pickle.loads(pickle.dumps(plan))
     assert hash(plan) == hash(twin)
     assert plan != small_plan(l2_norm_clip=2)
@@ -84,7 +85,7 @@ def test_damaged_json_is_explained(text):
 
 def test_a_newer_format_asks_for_an_upgrade():
     with pytest.raises(ValueError, match="Upgrade"):
-        Plan.from_json(small_plan().to_json().replace('"version": 1', '"version": 99'))
+        Plan.from_json(small_plan().to_json().replace('"version": 3', '"version": 99'))
 
 
 def test_malformed_phases_are_explained():

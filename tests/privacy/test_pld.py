@@ -5,18 +5,14 @@ import dp_accounting
 import pytest
 
 import tf_idp
-from tests.privacy.test_calibration import USUAL, groups_of
+from tests.privacy.test_calibration import USUAL, composed, groups_of
 from tf_idp import Group, Phase, Plan, calibrate
 
 
 def direct(plan, name, interval=1e-4):
     """The group's steps in `dp_accounting`'s own PLD accountant."""
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=interval)
-    for phase in plan.phases:
-        gaussian = dp_accounting.GaussianDpEvent(phase.noise_std / phase.clip_norms[name])
-        event = dp_accounting.PoissonSampledDpEvent(phase.sample_rates[name], gaussian)
-        accountant.compose(event, phase.steps)
-    return accountant
+    return composed(accountant, plan, name)
 
 
 @pytest.mark.parametrize("method", ["balanced", "uniform", "sample", "scale", "combined"])
@@ -33,7 +29,7 @@ def test_every_method_uses_up_the_budgets_by_dp_accounting(method):
 
 
 def test_a_plan_that_needs_pld_says_so_and_is_checked_on_loading():
-    plan = calibrate(groups_of(0.3), accountant="pld", **USUAL)
+    plan = calibrate(groups_of(0.3), accountant="pld", correction=0, **USUAL)
     assert "privacy loss distributions" in " ".join(plan.statement().split())
     assert Plan.from_json(plan.to_json()) == plan
     data = json.loads(plan.to_json())

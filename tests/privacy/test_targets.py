@@ -8,7 +8,7 @@ import dp_accounting
 import pytest
 
 import tf_idp
-from tests.privacy.test_calibration import USUAL, groups_of
+from tests.privacy.test_calibration import USUAL, composed, groups_of
 from tf_idp import calibrate
 from tf_idp.privacy.allowance import Allowance
 from tf_idp.privacy.budgets import NoisyCount
@@ -25,11 +25,7 @@ def holding(*allowances):
 def lifetime_epsilon(plan, name, allowance):
     """By `dp_accounting` alone, at the one order."""
     accountant = dp_accounting.rdp.RdpAccountant([allowance.order])
-    for phase in plan.phases:
-        gaussian = dp_accounting.GaussianDpEvent(phase.noise_std / phase.clip_norms[name])
-        event = dp_accounting.PoissonSampledDpEvent(phase.sample_rates[name], gaussian)
-        accountant.compose(event, phase.steps)
-    total = accountant.rdp + allowance.spent
+    total = composed(accountant, plan, name).rdp + allowance.spent
     return dp_accounting.rdp.compute_epsilon([allowance.order], total, allowance.delta)[0]
 
 

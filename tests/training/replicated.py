@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import tempfile
@@ -15,6 +16,7 @@ from keras import layers
 import tf_idp
 from tests.helpers import flat_weights, open_plan, probe, updates
 from tf_idp import BetaTail, IndividualizedDPKerasSGD, PoissonBatches
+from tf_idp.correction.outputs import Affine
 from tf_idp.storage.files import write_atomically
 
 RNG = np.random.default_rng(0)
@@ -64,6 +66,29 @@ def noise(strategy):
     return {"std": found.std(axis=1).tolist(), "correlation": np.corrcoef(found)[0, 1]}
 
 
+def correction(strategy):
+    """Each record adds 1 to a number of its own, and the other numbers show the noise."""
+    groups, seen = {"all": tf_idp.Group(epsilon=math.inf, size=21)}, []
+    idle = tf_idp.Phase(1, 1, 1, {"all": 0}, {"all": 1})
+    plan = tf_idp.Plan(groups, 1e-5, [idle], correction=tf_idp.Correction(0.01, {"all": 1}))
+
+    def fitter(outputs, sums, share):
+        seen.append(sums(1.0 * (outputs.targets[:, 0] == np.arange(40_000)), share))
+        return Affine(np.zeros(1), np.full(1, 7.0))
+
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
+        model.compile(IndividualizedDPKerasSGD(plan), "mse")
+    model.optimizer._workshop.fitters = {"linear": fitter}
+    model.fit(PoissonBatches((X, np.arange(21.0)), plan), verbose=0)
+    biases = strategy.experimental_local_results(model.weights[1].value)
+    return {
+        "sums": seen[0][:21].tolist(),
+        "std": seen[0][21:].std(),
+        "biases": np.ravel(biases).tolist(),
+    }
+
+
 def refusal(action):
     try:
         action()
@@ -97,10 +122,11 @@ def mirrored():
         "people": same_step(strategy, units=PERSON, physical_batch_size=4),
         "custom in scope": same_step(strategy, custom=True),
         "noise": noise(strategy),
+        "correction": correction(strategy),
     }
     plan = plan_of(2, 8)
     batches, model = PoissonBatches((X, Y), plan), private_model(strategy, plan)
-    model.fit(batches, validation_data=(X[:20], Y[:20]), verbose=0)
+    model.fit(batches, epochs=1, validation_data=(X[:20], Y[:20]), verbose=0)
     assert tf_idp.check_model(model, batches).ok
     with tempfile.TemporaryDirectory() as folder:
         model.save(f"{folder}/m.keras")
@@ -153,6 +179,7 @@ def compare(strategy, folder, index):
         "plain": same_step(strategy),
         "people": same_step(strategy, units=PERSON, physical_batch_size=4),
         "noise": noise(strategy),
+        "correction": correction(strategy),
         "refusal": refusal(lambda: model.fit(PoissonBatches((rows, np.zeros(21)), plan))),
         "workers of records": workers_of_records(strategy, index),
         "times drawn": updates(model, PoissonBatches((np.eye(21), np.zeros(21)), plan))[0].tolist(),

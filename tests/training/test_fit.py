@@ -27,9 +27,9 @@ def test_epochs_share_the_steps_and_the_plan_ends_training(steps_per_execution):
     note = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda *_: ends.append(int(model.optimizer.iterations))
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+    with pytest.warns(PrivacyWarning, match="6 of its plan's 20 steps") as caught:
         model.fit(small_batches(plan), epochs=1, callbacks=[note], verbose=0)
+    assert len([each for each in caught if issubclass(each.category, UserWarning)]) == 1
     with pytest.warns(PrivacyWarning, match="budget is spent"):
         model.fit(small_batches(plan), epochs=9, callbacks=[note], verbose=0)
     assert ends == [6, 13, 20]
@@ -76,7 +76,7 @@ def test_the_bar_shows_the_five_strictest_groups_in_order(capsys):
 
 
 def test_validation_may_steer_and_writing_logs_warns_once(tmp_path):
-    plan = small_plan(epochs=6)
+    plan = small_plan(epochs=6, correction=0)
     model = small_model(plan)
     callbacks = [
         keras.callbacks.EarlyStopping(monitor="val_loss", min_delta=99, patience=1),
@@ -92,7 +92,7 @@ def test_validation_may_steer_and_writing_logs_warns_once(tmp_path):
                 callbacks=callbacks,
                 verbose=0,
             )
-    assert len([each for each in caught if each.category is PrivacyWarning]) == 1
+    assert len([each for each in caught if "CSVLogger" in str(each.message)]) == 1
     assert int(model.optimizer.iterations) == 16
     assert "val_loss" in (tmp_path / "log.csv").read_text()
 

@@ -41,6 +41,16 @@ def test_two_replicas_add_the_planned_noise(mirrored):
     assert_planned_noise(mirrored["noise"])
 
 
+def assert_one_correction(found):
+    assert found["sums"] == pytest.approx([1] * 21, abs=0.07)
+    assert found["std"] == pytest.approx(0.01, rel=0.03)
+    assert set(found["biases"]) == {7}
+
+
+def test_two_replicas_are_corrected_alike(mirrored):
+    assert_one_correction(mirrored["correction"])
+
+
 def test_two_replicas_validate_save_and_resume(mirrored):
     assert mirrored["spent"] == pytest.approx(1, abs=0.005)
     assert mirrored["resumed steps"] == 4
@@ -109,6 +119,12 @@ def test_two_workers_take_the_step_of_one_device_with_the_planned_noise(two_work
     assert all("of worker 0" in each["no chief's ledger"] for each in (first, second))
     assert set(first["times drawn"]) == {1}
     assert all("workers differ in their records" in each["refusal"] for each in (first, second))
+
+
+def test_two_workers_correct_by_one_sum_over_all_records(two_workers):
+    first, second = (each["correction"] for each in two_workers)
+    assert_one_correction(first)
+    assert first == second
 
 
 def test_a_killed_worker_is_restarted_and_the_one_ledger_holds(tmp_path):

@@ -61,7 +61,7 @@ def add_to(commands: Any) -> None:
         "--correction",
         type=float,
         metavar="SHARE",
-        help="the part of each budget that corrects the outputs (default: 0.1 for balanced, else 0)",
+        help="budget for correcting the outputs (default: 0.1 for balanced, else 0)",
     )
     run.add_argument(
         "--after",

@@ -24,7 +24,7 @@ _HEADROOM = 2.5  # Costs have a long tail. This weighs the part that is cut off 
 class _Extent(NamedTuple):
     """Of the sizes of some values. All are 0 if no bin stood out."""
 
-    count: float
+    records: float
     typical: float
     edge: float
 
@@ -52,10 +52,10 @@ def _fit_line(outputs: Outputs, sums: NoisySums, share: float) -> tuple[float, f
 
     scores = outputs.scores
     errors = _extent(outputs, outputs.targets - scores, sums, 0.15 * share)
-    if not errors.count:
+    if not errors.records:
         return 1.0, 0.0
     bound = _HEADROOM * errors.edge
-    count = max(total(np.ones_like(scores), 1, 0.02), errors.count)
+    count = max(total(np.ones_like(scores), 1, 0.02), errors.records)
     offset = total(outputs.targets - scores, bound, 0.1) / count
 
     slope, spread = 1.0, 0.0
@@ -80,7 +80,7 @@ def _fit_ratio(outputs: Outputs, sums: NoisySums, share: float) -> float:
     residuals = outputs.targets - outputs.scores
     errors = _extent(outputs, residuals, sums, 0.15 * share)
     size = _HEADROOM * _extent(outputs, outputs.scores, sums, 0.1 * share).edge
-    if not (errors.count and size):
+    if not (errors.records and size):
         return 1.0
     bound = _HEADROOM * errors.edge
     predicted = sums(outputs.mean(outputs.scores / size), 0.2 * share)[0]

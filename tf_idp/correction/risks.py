@@ -2,8 +2,8 @@
 
 This is Platt scaling by Newton's method, from noisy sums. At its root the residuals sum to zero for
 each class, and do not grow with the logits. Each number has a Kalman gain in place of the plain
-Newton step. So all rounds are averaged once the root is near, and where the noise exceeds the signal
-the model is left nearly as it was.
+Newton step. So all rounds are averaged once the root is near, and where the noise exceeds the
+signal the model is left nearly as it was.
 """
 
 import math
@@ -41,8 +41,8 @@ def fit_risks(outputs: Outputs, sums: NoisySums, share: float, *, softmax: bool)
     # The largest norm of one record's residuals, and the largest product with its features.
     reach, slope_reach = (math.sqrt(2), 2) if softmax else (math.sqrt(units), units)
     offset_scale, curvature_scale = _OFFSET_PART / reach, _CURVATURE_PART / reach
-    scales = offset_scale, _SLOPE_PART / slope_reach, curvature_scale
-    scales += _CURVATURE_PART / slope_reach, curvature_scale
+    slope_scales = _SLOPE_PART / slope_reach, _CURVATURE_PART / slope_reach
+    scales = offset_scale, slope_scales[0], curvature_scale, slope_scales[1], curvature_scale
     noise = _Newton(*(sums.noise(share / _ROUNDS) / np.array([each]) for each in scales))
     # Raising one offset of a softmax lowers the other classes, so their steps add up.
     coupling = units / (units - 1) if softmax else 1.0

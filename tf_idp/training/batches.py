@@ -35,7 +35,8 @@ class PoissonBatches:
         spool_dir: A folder in which a `tf.data.Dataset` is held, in place of memory. Its files
             have no names, so they are gone when the process ends.
         max_sample_weight: A public bound on the sample weights. A record counts for its weight over
-            this bound, so choose it tight, but without looking at the data.
+            this bound, so choose it tight, but without looking at the data. For a plan with a
+            correction, as the default method's are, it is 1 unless you say otherwise.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class PoissonBatches:
         transform: Callable[..., Any] | None = None,
         units: Any = None,
         spool_dir: str | os.PathLike[str] | None = None,
-        max_sample_weight: float = 1.0,
+        max_sample_weight: float | None = None,
     ) -> None:
         if not isinstance(plan, Plan):
             raise TypeError(
@@ -58,7 +59,9 @@ class PoissonBatches:
             raise UnfitDataError(BATCHED)
         refuse_misaligned(data, membership, units)
         self._plan, self._unit = plan, "record" if units is None else "person"
-        self._max_sample_weight = arguments.positive("max_sample_weight", max_sample_weight)
+        if max_sample_weight is not None:
+            max_sample_weight = arguments.positive("max_sample_weight", max_sample_weight)
+        self._max_sample_weight = max_sample_weight
         declared = sum(group.size for group in plan.groups.values())
         self._source = open_source(data, declared, spool_dir, by_person=units is not None)
         self._maker = ExampleMaker(self._source, transform)

@@ -4,9 +4,9 @@ Claim: for each group it is the Gaussian mechanism that the plan charges with it
 
 Argument: the model sees each record alone, as in training. The records reach the weights only
 through one `NoisySums`, with the plan's noise and each unit's own clip norm, and it runs once for
-each charge of that step. Large data is first thinned by Poisson sampling at a public rate, which can
-only add privacy. Each unit is on one worker; the workers' sums are added up, with the chief's noise
-once, and all of them fit the same numbers from that total.
+each charge of that step. Large data is first thinned by Poisson sampling at a public rate, which
+can only add privacy. Each unit is on one worker; the workers' sums are added up, with the chief's
+noise once, and all of them fit the same numbers from that total.
 """
 
 import functools
@@ -51,7 +51,7 @@ class Corrector:
         self._model, self._spec, self._drawer = model, spec, drawer
         self._entropy, self._replicas, self._plan = entropy, replicas, model.optimizer.plan
         self._reasons: list[str] = []
-        self._read = _reader(model, spec) if self._heads() else None
+        self._read: Any = _reader(model, spec) if self._heads() else None
 
     def run(self, step: int) -> None:
         """Follows the plan's last step, whose number is `step`."""

@@ -97,7 +97,7 @@ class Drawer:
 
     def _fetched(self, records: Indices, augmentation: Any, *rest: Any) -> Piece:
         examples, emphasis = self.examples(records, augmentation)
-        return Piece(examples, *map(tf.constant, rest), emphasis)
+        return Piece._make((examples, *map(tf.constant, rest), emphasis))
 
     def examples(self, records: Indices, seeds: Any) -> tuple[Example, tf.Tensor]:
         """The weighted examples of some records, and each one's emphasis."""

@@ -168,8 +168,13 @@ def _as_example(result: Any) -> Example:
         tensor = tf.convert_to_tensor(value)
         return tf.cast(tensor, keras.config.floatx()) if tensor.dtype == tf.float64 else tensor
 
+    def as_weight(tensor: tf.Tensor) -> tf.Tensor:
+        is_whole = tensor.dtype.is_integer or tensor.dtype.is_bool
+        return tf.cast(tensor, keras.config.floatx()) if is_whole else tensor
+
     parts = tuple(keras.tree.lists_to_tuples(list(result)))
-    return tf.nest.map_structure(as_tensor, parts[:2] if parts[-1] is None else parts)
+    parts = tf.nest.map_structure(as_tensor, parts[:2] if parts[-1] is None else parts)
+    return (*parts[:2], *tf.nest.map_structure(as_weight, parts[2:]))
 
 
 def _fixed_spec(tensor: tf.Tensor) -> tf.TensorSpec:

@@ -76,7 +76,7 @@ class Head:
         for factor in (seen[key] for key in ("weight", "mask") if key in seen):
             weights *= factor.reshape(*factor.shape, *[1] * (output.ndim - factor.ndim))
         weights = weights.reshape(shape)
-        if labels.shape[1:] and math.prod(labels.shape[1:]) == self.numbers or self.numbers == 1:
+        if math.prod(labels.shape[1:]) == self.numbers:
             targets = labels.reshape(shape)
         else:
             labels = labels.reshape(*shape[:2], 1)

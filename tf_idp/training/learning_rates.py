@@ -22,15 +22,16 @@ _LONGEST_STEP = (
 _MOST_IDLE = 0.1  # The share of the steps that a schedule may spend at a rate of about 0.
 
 _kinds = keras.optimizers
-# These divide by the gradient's own size. The factor is for steps that are more alike than Adam's.
+# These divide by the gradient's own size. Lamb and Adafactor also multiply by the weights', which
+# is small, and Lion's steps are more alike than Adam's.
 _NORMALIZING = {
     _kinds.Adam: 1.0,
     _kinds.Adamax: 2.0,
     _kinds.Nadam: 1.0,
     _kinds.RMSprop: 1.0,
-    _kinds.Lamb: 1.0,
-    _kinds.Adafactor: 1.0,
-    _kinds.Lion: 0.3,
+    _kinds.Lamb: 6.0,
+    _kinds.Adafactor: 6.0,
+    _kinds.Lion: 0.6,
 }
 
 

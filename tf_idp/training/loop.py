@@ -60,14 +60,16 @@ class Loop:
         self._model, self._optimizer, self._unit = model, optimizer, batches._unit
         self.replicas = replicas = replicas_of(model)
         class_weight = batches._maker.checked_class_weight(class_weight)
-        weighting = Weighting.of(optimizer.plan, class_weight, batches._max_sample_weight)
         spec = batches._maker.weighted_spec(class_weight)
         learning_rates.check(optimizer, optimizer.plan, optimizer._account.run.steps)
         self._compiled = replicas.outside_scope(
             lambda: compiled_step(model, optimizer, spec, batches._maker.layers, replicas)
         )
         team.refuse_disagreement(replicas, _facts(optimizer, batches))
-        screening.screen(batches, self._compiled.fitness, class_weight, replicas)
+        seen = screening.screen(batches, self._compiled.fitness, class_weight, replicas)
+        weighting = Weighting.of(optimizer.plan, class_weight, batches._max_sample_weight)
+        if len(batches._maker.spec) == 3:
+            weighting.check(seen.largest_weight, optimizer.plan)
         lineage.enter(model, optimizer._account)  # The optimizer may serve another model too.
         self.account = optimizer._checked_account()
         if replicas.worker:

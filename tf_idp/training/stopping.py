@@ -12,12 +12,11 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.callbacks import Callback
 
 from tf_idp.privacy.account import Account
 from tf_idp.privacy.errors import PrivacyWarning
 from tf_idp.training.loop import Loop
-
-Callback = keras.callbacks.Callback
 
 
 def around(loop: Loop, callbacks: Sequence[Callback]) -> list[Callback]:

@@ -42,12 +42,13 @@ class CorrectionEvidence(NamedTuple):
     def most_noise(self, level: float) -> float:
         """An upper bound on the fresh noise, as a share of the plan's."""
         part = level / max(1, len(self.noise))
-        sizes = (bounds.most_deviation(each @ each, len(each), part) for each in self.noise)
+        sizes = (bounds.most_deviation(float(each @ each), len(each), part) for each in self.noise)
         return min(sizes, default=math.inf)
 
 
 def measure_correction(plan: Plan, correction: Correction, rig: Rig) -> CorrectionEvidence:
-    noise, findings, reach = [], [], np.zeros(len(plan.groups))
+    noise: list[Array] = []
+    findings, reach = [], np.zeros(len(plan.groups))
 
     def see_noise(canaries: Array, sums: NoisySums) -> None:
         blanks = np.zeros((len(canaries), _BLANKS // len(plan.groups) + 256))

@@ -35,7 +35,7 @@ class Game:
     """One draw of the coins. Arrays over canaries have the axes [table, group, canary].
 
     Attributes:
-        plan: The user's phases and budgets, without any correction, and with the sizes of the made-up records.
+        plan: The user's phases and budgets, with the made-up records' sizes and no correction.
         included: Which canaries are in the data.
         records: Those canaries, and the ballast.
         size: The length of a canary's gradient.

@@ -59,7 +59,9 @@ class Rig:
             )
         # The audit's own plans differ from the user's, which the default must follow.
         options = {**options, "importance": for_plan(options.get("importance", "auto"), plan)}
-        compiling = {key: options[key] for key in ("jit_compile", "run_eagerly") if key in options}
+        compiling: dict[str, Any] = {
+            key: options[key] for key in ("jit_compile", "run_eagerly") if key in options
+        }
         left_out = {*compiling, "public_layers", *_keras_arguments()} - {"loss_scale_factor"}
         return cls({k: v for k, v in options.items() if k not in left_out}, compiling)
 
