@@ -7,13 +7,26 @@ import keras
 
 from tf_idp.privacy.plan import Plan
 
-_WINDOW = 0.5  # Of the plan's steps.
+_CLOSING_SHARE = 0.25  # Of the steps, where a plan has no late phase.
+_LINEAR_SHARE = 0.6
 _MOST_SNAPSHOTS = 32  # Neighbouring steps differ too little to be worth a copy each.
 
 
-def snapshots(plan: Plan) -> range:
-    """The numbers of the steps whose weights are averaged, from the last one back."""
-    window = max(1, int(_WINDOW * plan.steps))
+def closing_steps(plan: Plan) -> int:
+    """How many steps end the plan, with the groups' influence as it is meant to stay."""
+    *early, late = plan.phases
+    return late.steps if early else max(1, round(_CLOSING_SHARE * late.steps))
+
+
+def snapshots(plan: Plan, weights: Sequence[Any]) -> range:
+    """The numbers of the steps whose weights are averaged, from the last one back.
+
+    A deep model is still learning, and before the closing steps its features favour the relaxed
+    groups. A model with one trained matrix settles early, so a longer window cancels more noise.
+    """
+    window = closing_steps(plan)
+    if sum(len(each.shape) > 1 for each in weights) <= 1:
+        window = max(window, int(_LINEAR_SHARE * plan.steps))
     return range(plan.steps - 1, plan.steps - 1 - window, -1 - (window - 1) // _MOST_SNAPSHOTS)
 
 

@@ -10,8 +10,6 @@ from tf_idp.training.drawing import Drawer
 from tf_idp.training.examples import Example
 from tf_idp.training.replicas import Replicas
 
-_CLOSING_SHARE = 0.25  # Of the steps, where a plan has no late phase.
-
 
 class Finisher:
     """Ends a run. With a correction in the plan, it averages the weights and corrects them.
@@ -30,16 +28,13 @@ class Finisher:
         replicas: Replicas,
     ) -> None:
         self._model, self._optimizer, self._plan = model, model.optimizer, model.optimizer.plan
-        self._average, self._snapshots = (
-            model.optimizer._workshop.average,
-            averaging.snapshots(self._plan),
-        )
+        self._average = model.optimizer._workshop.average
+        self._snapshots = averaging.snapshots(self._plan, model.trainable_weights)
         self._corrector = None
         if self._plan.correction:
             self._corrector = Corrector(model, spec, drawer, entropy, replicas)
-        *early, late = self._plan.phases
-        closing = late.steps if early else max(1, round(_CLOSING_SHARE * late.steps))
-        self.closing_step, self.was_cut_short = self._plan.steps - closing, False
+        self.closing_step = self._plan.steps - averaging.closing_steps(self._plan)
+        self.was_cut_short = False
 
     def cut_short(self) -> None:
         """Notes that the run goes on at `closing_step`, maybe from earlier weights."""
