@@ -1,7 +1,7 @@
 import dataclasses
 
 from benchmarks.planted_faults import FAULTS
-from benchmarks.quality import presentation
+from benchmarks.quality import presentation, table_page
 from benchmarks.quality.cells import all_cells
 from benchmarks.quality.tasks import TASKS
 from benchmarks.quality.trials import Results, Trial
@@ -11,8 +11,9 @@ from tests.helpers import ROOT
 def test_the_results_page_follows_from_runs_of_todays_defaults():
     """Fails when a method or default changes, until `make benchmark` has been run again."""
     stored = Results(ROOT / "benchmarks/results/quality.jsonl").get
-    rows = [presentation.Row(c, c.clip_norm(stored), c.accuracies(stored)) for c in all_cells()]
-    assert presentation.page(rows) == (ROOT / "docs/results.md").read_text("utf-8")
+    rows = [presentation.measured(cell, stored) for cell in all_cells()]
+    page = presentation.page(table_page.sections(stored), rows)
+    assert page == (ROOT / "docs/results.md").read_text("utf-8")
 
 
 def test_a_run_is_kept_and_survives_a_line_cut_short(tmp_path):

@@ -8,12 +8,13 @@ file to measure everything again.
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks.quality import presentation
+from benchmarks.quality import presentation, table_page
 from benchmarks.quality.cells import all_cells
-from benchmarks.quality.trials import Counts, Results, Trial
+from benchmarks.quality.trials import Results
 from tf_idp.storage.files import write_atomically
 
 ROOT = Path(__file__).parents[2]
@@ -26,19 +27,20 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/results/quality.jsonl")
     parser.add_argument("--docs", type=Path, default=ROOT / "docs", help="where the output goes")
     options = parser.parse_args()
-    results, cells = Results(options.results), list(all_cells())
-    bar = tqdm(cells, unit="row")
+    results, bar = Results(options.results), tqdm(unit="run")
 
-    def result(trial: Trial) -> Counts:
-        counts = results.get(trial)
-        if counts is None:
-            bar.set_description(f"{trial.task.name}, {trial.method}, seed {trial.seed}")
-            counts = trial.run()
-            results.add(trial, counts)
-        return counts
+    def result(trial: Any) -> dict[str, Any]:
+        figures = results.get(trial)
+        if figures is None:
+            bar.set_description(", ".join(f"{key} {value}" for key, value in trial.about.items()))
+            figures = trial.run()
+            results.add(trial, figures)
+            bar.update()
+        return figures
 
-    rows = [presentation.Row(cell, cell.clip_norm(result), cell.accuracies(result)) for cell in bar]
-    page = presentation.page(rows)
+    tables = table_page.sections(result)
+    rows = [presentation.measured(cell, result) for cell in all_cells()]
+    page = presentation.page(tables, rows)
     write_atomically(options.docs / "results.md", page.encode())
     write_atomically(options.docs / "results.png", presentation.figure(rows))
     print(page)

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from benchmarks.quality.tasks import TASKS, Task
-from benchmarks.quality.trials import STEEP, Counts, Trial
+from benchmarks.quality.trials import CORRECTED, STEEP, Counts, Trial
 
 METHODS = {
     "uniform": "Uniform",
@@ -14,17 +15,17 @@ METHODS = {
     "sample": "Sample",
     "scale": "Scale",
     "combined": "Combined",
-    "balanced": "Balanced",
-    "balanced=0": "Balanced, balance=0",
-    "balanced=1": "Balanced, balance=1",
+    "balanced": "Balanced, correction=0",
+    "corrected": "Uniform, corrected",
+    "default": "The default",
+    "default=0": "The default, balance=0",
+    "default=1": "The default, balance=1",
     "sample" + STEEP: "Sample, steep tail",
 }
 
 _EXTRAS = {
-    "half": "sample" + STEEP,
-    "pullover": "balanced=1",
-    "random": "balanced=0",
-    "published": "balanced=0",
+    "half": [("default", True), ("default=1", False), ("sample" + STEEP, True)],
+    "random": [("default=0", False)],
 }
 
 
@@ -35,32 +36,48 @@ class Cell:
     ino: bool
 
     def clip_norm(self, result: Callable[[Trial], Counts]) -> float:
-        """Each method is tuned once for a data set: on its first task, with INO and one seed."""
+        """Each method is tuned once for a data set: on its first task, with one seed."""
         data, method = self.task.data, self.method.partition("=")[0]
         first = next(task for task in TASKS if task.data is data)
 
         def score(clip_norm: float) -> float:
-            return accuracy(result(Trial(first, method, True, clip_norm, 0))["validation"])
+            trial = Trial(first, method, method not in CORRECTED, clip_norm, 0)
+            return accuracy(result(trial)["validation"])
 
         return max(data.clip_norms, key=score)
 
     def accuracies(self, result: Callable[[Trial], Counts]) -> np.ndarray:
         """For each seed: overall test accuracy, then each group's if groups follow the classes."""
+        parts = None, *self.task.classes
+        return np.array([[accuracy(run["test"], c) for c in parts] for run in self._runs(result)])
+
+    def log_losses(self, result: Callable[[Trial], Counts]) -> np.ndarray | None:
+        """The like for the log loss, of the corrected methods and of plain DP-SGD."""
+        is_plain = (self.method, self.ino) == ("uniform", False)
+        if not (is_plain or self.method.partition("=")[0] in CORRECTED):
+            return None
+        sums = [np.c_[run["log_loss"], np.array(run["test"])[:, 1]] for run in self._runs(result)]
+        return np.array([[_mean(each, c) for c in (None, *self.task.classes)] for each in sums])
+
+    def _runs(self, result: Callable[[Trial], Counts]) -> list[Counts]:
         clip_norm, seeds = self.clip_norm(result), range(self.task.data.seeds)
-        trials = [Trial(self.task, self.method, self.ino, clip_norm, seed) for seed in seeds]
-        tests, parts = [result(trial)["test"] for trial in trials], (None, *self.task.classes)
-        return np.array([[accuracy(test, classes) for classes in parts] for test in tests])
+        return [result(Trial(self.task, self.method, self.ino, clip_norm, seed)) for seed in seeds]
 
 
 def accuracy(by_class: list[list[int]], classes: Sequence[int] | None = None) -> float:
-    right, total = np.sum([by_class[c] for c in classes or range(len(by_class))], axis=0)
-    return float(100 * right / total)
+    return 100 * _mean(by_class, classes)
+
+
+def _mean(by_class: Any, classes: Sequence[int] | None) -> float:
+    summed, count = np.sum([by_class[c] for c in classes or range(len(by_class))], axis=0)
+    return float(summed / count)
 
 
 def all_cells() -> Iterator[Cell]:
-    """Everything on the first task; uniform, Scale and balanced on the rest."""
+    """Every method on the first task, and the default against uniform on all."""
     for task in TASKS:
         methods = list(METHODS)[:6] if task is TASKS[0] else ["uniform", "scale", "balanced"]
-        yield from (Cell(task, method, ino) for method in methods for ino in (False, True))
-        if task.name in _EXTRAS:
-            yield Cell(task, _EXTRAS[task.name], True)
+        pairs = [(method, ino) for method in methods for ino in (False, True)]
+        pairs = pairs[:1] if task.is_check else pairs
+        pairs += [("corrected", False), ("default", False), *_EXTRAS.get(task.name, [])]
+        yield from (Cell(task, *pair) for pair in pairs)

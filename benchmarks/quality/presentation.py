@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,18 +12,24 @@ from scipy import stats
 
 from benchmarks.quality.cells import METHODS, Cell
 from benchmarks.quality.tasks import FASHION, NHANES, Task
+from benchmarks.quality.trials import Counts, Trial
 
 _PARTS = ("Overall", "Strict", "Relaxed")
-_INTRODUCTION = (
-    """# Results
+_TITLE = """# Results
 
 `make benchmark` writes this page and its figure from `benchmarks/results/quality.jsonl`, and first
 runs whatever that file lacks. [Choosing settings](choosing.md) draws the conclusions.
 
-Figures are test accuracies in per cent: the mean over the seeds ± its standard error. Strict means
-ε = 0.5 and relaxed ε = 4, with δ = 1e-5. INO is the default `BetaTail()`. Uniform is plain DP-SGD
-at the task's strictest ε, so tasks with the same strictest ε share its runs. The steep tail is
-`BetaTail(fraction=1, alpha=16, beta=1)` at three times the learning rate.
+Strict means ε = 0.5 and relaxed ε = 4, with δ = 1e-5. Uniform is plain DP-SGD at the strictest ε.
+"Uniform, corrected" is the default method with that ε for everybody, so it has the same averaging
+and [correction](outputs.md) as the default.
+"""
+_INTRODUCTION = (
+    """## Accuracy by group
+
+Figures are test accuracies in per cent: the mean over the seeds ± its standard error. Log losses
+are in the same order. INO is `BetaTail()`. Tasks with the same strictest ε share the uniform runs.
+The steep tail is `BetaTail(fraction=1, alpha=16, beta=1)` at three times the learning rate.
 
 | Data | Model | Batch | Steps | Learning rate | Clip norms tried | Seeds |
 | --- | --- | --- | --- | --- | --- | --- |
@@ -37,11 +43,11 @@ at the task's strictest ε, so tasks with the same strictest ε share its runs. 
         ]
     )
     + """
-Every method gets the same tuning: on a data set's first task, with INO and one seed, it takes the
-clip norm with the best overall accuracy on the first half of the held-out records. The figures come
-from the second half (5,000 images; 801 people). Standard errors cover the randomness of training,
-not the choice of test records. Accuracy does not depend on the hardware; on one core of an AMD EPYC
-a Fashion-MNIST run takes about 75 seconds.
+Every method gets the same tuning: on a data set's first task, with one seed, and with INO unless
+it is corrected, it takes the clip norm with the best overall accuracy on the first half of the
+held-out records. The figures come from the second half (5,000 images; 801 people). Standard errors
+cover the randomness of training, not the choice of test records. Accuracy does not depend on the
+hardware; on one core of an AMD EPYC a Fashion-MNIST run takes about 75 seconds.
 
 ![Accuracy of each method on each task](results.png)
 """
@@ -52,23 +58,30 @@ class Row(NamedTuple):
     cell: Cell
     clip_norm: float
     accuracies: np.ndarray  # [seed, overall and each group]
+    log_losses: np.ndarray | None
 
 
-def page(rows: Sequence[Row]) -> str:
-    sections = [_INTRODUCTION]
+def measured(cell: Cell, result: Callable[[Trial], Counts]) -> Row:
+    return Row(cell, cell.clip_norm(result), cell.accuracies(result), cell.log_losses(result))
+
+
+def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *lines))
+
+
+def page(tables: Sequence[str], rows: Sequence[Row]) -> str:
+    sections = [_TITLE, *tables, _INTRODUCTION]
     for task, own in _by_task(rows):
         parts = _PARTS[: own[0].accuracies.shape[1]]
-        header = ["Method", "INO", "Clip norm", *parts, "INO adds"]
-        lines = [header, ["---"] * len(header), *(_line(row, own) for row in own)]
-        table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-        sections.append(f"## {task.title}\n\n{table}")
+        header = ["Method", "INO", "Clip norm", *parts, "INO adds", "Log loss"]
+        sections.append(f"### {task.title}\n\n{markdown(header, (_line(r, own) for r in own))}")
     return "\n".join(sections)
 
 
 def figure(rows: Sequence[Row]) -> bytes:
     tasks = _by_task(rows)
     methods = [list(dict.fromkeys(row.cell.method for row in own)) for _, own in tasks]
-    drawing = Figure((9, 10), layout="constrained")
+    drawing = Figure((9, 16), layout="constrained")
     panels = drawing.subplots(len(tasks), height_ratios=[len(each) + 0.5 for each in methods])
     for panel, (task, own), names in zip(panels, tasks, methods, strict=True):
         for row in own:
@@ -103,4 +116,5 @@ def _line(row: Row, others: Sequence[Row]) -> list[str]:
     ]
     gains = [f"{gain:+.1f}" for each in twins for gain in means - each.accuracies.mean(axis=0)]
     about = [METHODS[cell.method], "yes" if cell.ino else "no", f"{row.clip_norm:g}"]
-    return [*about, *figures, " / ".join(gains)]
+    losses = [] if row.log_losses is None else row.log_losses.mean(axis=0)
+    return [*about, *figures, " / ".join(gains), " / ".join(f"{each:.3f}" for each in losses)]

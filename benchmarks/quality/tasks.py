@@ -29,7 +29,10 @@ class Data:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """Groups from the strictest up, and each one's classes. Without classes, groups are random."""
+    """Groups from the strictest up, and each one's classes. Without classes, groups are random.
+
+    A task that `is_check` compares only the default with uniform DP-SGD.
+    """
 
     name: str
     title: str
@@ -37,6 +40,7 @@ class Task:
     epsilons: tuple[float, ...]
     sizes: tuple[int, ...]
     classes: tuple[tuple[int, ...], ...] = ()
+    is_check: bool = False
 
     @property
     def groups(self) -> dict[int, tf_idp.Group]:
@@ -84,6 +88,10 @@ TASKS = (
     Task(
         "pullover", "Fashion-MNIST, class 2 strict", FASHION, (0.5, 4), (6000, 54_000),
         ((2,), (0, 1, 3, 4, 5, 6, 7, 8, 9)),
+    ),
+    Task(
+        "upper", "Fashion-MNIST, classes 5–9 strict", FASHION, (0.5, 4), (30_000, 30_000),
+        ((5, 6, 7, 8, 9), (0, 1, 2, 3, 4)), is_check=True,
     ),
     Task("random", "Fashion-MNIST, 40% strict at random", FASHION, (0.5, 4), (24_000, 36_000)),
     Task(
