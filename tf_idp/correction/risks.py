@@ -21,6 +21,7 @@ _CENTRING_ROUNDS = 2  # The slope waits until it is known around which logit to 
 _WIDTH = 1.5  # Logits further than this from their centre all weigh the same on the slope.
 _OFFSET_PRIOR, _SLOPE_PRIOR = 0.7, 0.5  # Standard deviations, of a logit and of the log slope.
 _LONGEST_OFFSET_STEP, _LONGEST_SLOPE_STEP = 1.5, 0.6
+_SLOPE_TRUST = 0.6  # Its curvature falls fast as it shrinks, so a round tells less than it seems.
 # A record with a large residual has little curvature, so these keep its row within norm 1.
 _OFFSET_PART, _SLOPE_PART, _CURVATURE_PART = 0.8, 0.6, 1.7
 
@@ -49,7 +50,7 @@ def fit_risks(outputs: Outputs, sums: NoisySums, share: float, *, softmax: bool)
 
     slope, offsets, centre = 1.0, np.zeros(units), np.zeros(units)
     by_offset = _Filter(np.full(units, _OFFSET_PRIOR**2), _LONGEST_OFFSET_STEP)
-    by_slope = _Filter(np.full(1, _SLOPE_PRIOR**2), _LONGEST_SLOPE_STEP)
+    by_slope = _Filter(np.full(1, _SLOPE_PRIOR**2), _LONGEST_SLOPE_STEP, _SLOPE_TRUST)
     for done in range(_ROUNDS):
         terms = _terms(outputs, slope * outputs.scores + offsets, centre, softmax)
         seen = _noisy(terms, scales, sums, share / _ROUNDS)
@@ -95,8 +96,8 @@ def _noisy(terms: _Newton, scales: tuple[float, ...], sums: NoisySums, share: fl
 class _Filter:
     """Steps towards the roots of some noisy gradients, each on its own."""
 
-    def __init__(self, variance: Floats, longest: float) -> None:
-        self._variance, self._longest, self._rounds = variance, longest, 0
+    def __init__(self, variance: Floats, longest: float, trust: float = 1.0) -> None:
+        self._variance, self._longest, self._trust, self._rounds = variance, longest, trust, 0
         self.curvature, self._drift = np.zeros_like(variance), np.zeros_like(variance)
 
     def step(self, gradient: Floats, curvature: Floats, noise: Floats) -> Floats:
@@ -112,5 +113,5 @@ class _Filter:
         gain = variance * rate / (variance * rate**2 + noise**2)
         step = np.clip(gain * gradient, -self._longest, self._longest)
         # A long step leaves the linear model behind, and with it what was known.
-        self._variance = variance * (1 - gain * rate) + (0.4 * step) ** 2
+        self._variance = variance * (1 - self._trust * gain * rate) + (0.4 * step) ** 2
         return step
