@@ -39,7 +39,7 @@ def main() -> None:
         loss="binary_crossentropy",
         metrics=["accuracy", keras.metrics.AUC(name="auc")],
     )
-    model.fit(tf_idp.PoissonBatches((x, y), plan, y.map(consent)), epochs=plan.epochs, verbose=2)
+    model.fit(tf_idp.PoissonBatches((x, y), plan, y.map(consent)), verbose=2)
 
     print()
     for name, epsilon in model.optimizer.privacy_spent().items():
@@ -48,6 +48,9 @@ def main() -> None:
     print(f"\nTest accuracy {scores['accuracy']:.3f}, AUC {scores['auc']:.3f}\n")
     report = tf_idp.evaluate_groups(model, (test_x, test_y), test_y.map(consent))
     print(report)
+    print("\nEach group here is one outcome, so it is all people together whose risks must agree:")
+    predicted = model.predict(test_x, verbose=0).mean()
+    print(f"Mean risk of diabetes: predicted {predicted:.3f}, observed {test_y.mean():.3f}")
     report.to_html(output / "diabetes-report.html")
     print(f"\nReport: {output / 'diabetes-report.html'}")
     print(f"Exported to {tf_idp.export(model, output / 'diabetes')}")

@@ -27,6 +27,8 @@ def test_diabetes(tmp_path):
     printed = run_python(RUN, "examples.diabetes", "--output", tmp_path)
     assert "diagnosed: spent ε = 0.5000 of 0.5" in printed
     assert float(re.search(r"AUC (\S+)\n", printed)[1]) > 0.8
+    predicted, observed = re.search(r"diabetes: predicted (\S+), observed (\S+)", printed).groups()
+    assert float(predicted) == pytest.approx(float(observed), rel=0.3)
     assert (tmp_path / "diabetes/1/assets.extra/privacy_statement.txt").exists()
 
 

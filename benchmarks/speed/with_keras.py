@@ -44,6 +44,7 @@ def set_up(
         data = {
             "x": tf_idp.PoissonBatches((x, y), plan, np.resize(np.int16(range(groups)), len(y)))
         }
+        options = {"importance": tf_idp.BetaTail(), **options}  # The slower of the two steps.
         network.compile(tf_idp.IndividualizedDPKerasSGD(plan, **options), loss)
     else:
         data = {"x": x, "y": y, "batch_size": batch_size}

@@ -9,7 +9,7 @@ import pytest
 import tf_idp
 from tf_idp.mechanism import sampling
 from tf_idp.mechanism.noise import add_noise
-from tf_idp.training import step
+from tf_idp.training import correcting, step
 
 # A small δ lets the audit refute at so small a level.
 DELTA, SURE = 1e-12, {"confidence": 1 - 1e-7}
@@ -54,6 +54,23 @@ def test_a_twentieth_of_the_noise_convicts_without_assumptions(monkeypatch):
         assert min(each.epsilon_lower, each.epsilon_lower_gaussian) > each.epsilon_claimed
     assert "noise is at most 0.05" in str(audit)
     assert "FAILED" in str(audit)
+
+
+def test_the_default_is_cleared_with_its_correction():
+    plan = calibrated("balanced")
+    assert plan.correction
+    audit = tf_idp.audit_plan(plan, canaries=256, **SURE)
+    assert audit.passed, audit
+
+
+def test_too_little_noise_in_the_correction_alone_is_found(monkeypatch):
+    def faint(sums, std, bits):
+        return add_noise(sums, std / 2, bits)
+
+    monkeypatch.setattr(correcting, "add_noise", faint)
+    audit = tf_idp.audit_plan(calibrated("balanced"), canaries=256, **SURE)
+    assert not audit.passed
+    assert "The correction's noise is at most 0.5" in str(audit)
 
 
 def test_shuffled_batches_are_found_though_their_rates_are_right(monkeypatch):

@@ -76,6 +76,7 @@ def tune(
     share: float = 0.5,
     transform: Callable[..., Any] | None = None,
     units: Any = None,
+    max_sample_weight: float | None = None,
     **plan_options: Any,
 ) -> Tuned:
     """Trains a secret, random number of models, and returns the best. It is charged once.
@@ -86,7 +87,7 @@ def tune(
         candidates: Each trial draws one, independently of the other trials.
         data: The training records, in any form that `PoissonBatches` takes.
         ledger: The ledger of these records.
-        membership: As in `PoissonBatches`, like `transform` and `units`.
+        membership: As in `PoissonBatches`, like `transform`, `units` and `max_sample_weight`.
         score: Rates a trained model on public data; higher is better. Give this or `metric`.
         metric: Rates it on `data` instead, with noise: `"accuracy"`, or a function of one record's
             label and prediction, from 0 (worst) to 1.
@@ -109,7 +110,8 @@ def tune(
     mean, unit = checked_mean_trials(mean_trials), sums.unit_of(units)
     checked_ledger(ledger)._require_unit(unit)
     search = plan_search(ledger, share, mean, unit, is_scored=score is None, **plan_options)
-    batches = PoissonBatches(data, search.plan, membership, transform=transform, units=units)
+    options = {"transform": transform, "units": units, "max_sample_weight": max_sample_weight}
+    batches = PoissonBatches(data, search.plan, membership, **options)
     population = sums.Population(batches._source, batches._members, batches._people, transform)
     trials = _Trials(build, search, batches, population, score, metric)
 
