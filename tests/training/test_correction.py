@@ -159,6 +159,35 @@ def test_what_cannot_be_corrected_is_named_before_any_step(build, loss, reason):
     assert not any(model.optimizer.privacy_spent().values())
 
 
+def test_a_model_that_rejects_made_up_records_trains_and_is_named():
+    lookup = layers.IntegerLookup(vocabulary=[10, 20], num_oov_indices=0, output_mode="one_hot")
+    model = keras.Sequential([keras.Input((1,), dtype="int64"), lookup, layers.Dense(1)])
+    with pytest.warns(PrivacyWarning, match="not be corrected, since the model rejects"):
+        trained(model, "mse", COST, x=10 + 10 * EVENT[:, None].astype("int64"))
+    assert model.optimizer.privacy_spent() == corrected_plan().epsilons()
+
+
+def test_a_column_of_weights_suits_a_flat_output():
+    model, plan = stack(layers.Dense(1), layers.Reshape(())), corrected_plan()
+    model.compile(IndividualizedDPKerasSGD(plan), "mse")
+    model.fit(PoissonBatches((X, COST, np.ones((N, 1))), plan, TIER), verbose=0)
+    assert np.mean(model(X)) == pytest.approx(COST.mean(), rel=0.08)
+
+
+def test_a_correction_that_was_cut_off_is_named_by_export(tmp_path):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    model, plan = stack(layers.Dense(1)), corrected_plan(steps=1)
+    model.compile(IndividualizedDPKerasSGD(plan), "mse")
+    model.optimizer._workshop.fitters = {"linear": interrupted}
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(PoissonBatches((X, COST), plan, TIER), verbose=0)
+    assert model.optimizer.privacy_spent() == plan.epsilons()
+    with pytest.warns(PrivacyWarning, match="ended this model's correction"):
+        tf_idp.export(model, tmp_path)
+
+
 def attacked(attack, correction, y, membership, *, units=None, **options):
     """What `attack` gets from the sums, in the fitter's place. It is given each record's label."""
     sizes = {name: Group(epsilon=math.inf, size=2) for name in correction.clip_norms}
@@ -198,6 +227,11 @@ def test_a_person_moves_its_sums_by_their_own_groups_clip_norm():
 
     found = attacked(attack, Correction(1e-9, norms), people.astype(float), groups, units=people)
     assert found == pytest.approx([0.5, 4, 0.5, 4, 0, 0], abs=1e-6)
+
+
+def test_a_group_that_is_left_out_is_not_read():
+    correction, groups = Correction(1, {"in": 1, "out": 0}), ["out", "in", "out", "in"]
+    assert attacked(lambda labels, _: sorted(labels), correction, np.arange(4.0), groups) == [1, 3]
 
 
 class Mixing(layers.Layer):

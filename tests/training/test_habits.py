@@ -110,7 +110,8 @@ def test_a_run_that_is_stopped_still_ends_balanced_and_corrected(callback, fit, 
     assert np.mean(model(X)) == pytest.approx(EVENT.mean(), rel=0.05)
     assert model.optimizer.privacy_spent() == plan.epsilons()
     warned = [str(each.message) for each in recwarn if each.category is PrivacyWarning]
-    assert ["put back" in text for text in warned] == [True] * isinstance(callback, StopAt)
+    expected = ["spends the whole budget", "put back"] * isinstance(callback, StopAt)
+    assert all(words in text for words, text in zip(expected, warned, strict=True))
 
 
 def test_the_closing_steps_start_from_the_best_weights():

@@ -15,6 +15,7 @@ from scipy import stats
 import tf_idp
 from tests.helpers import small_data, small_model
 from tf_idp import Group, Ledger, PrivacyError
+from tf_idp.mechanism import columns
 from tf_idp.workflows import sums, tuning
 from tf_idp.workflows.trial_plans import plan_search
 
@@ -114,6 +115,28 @@ def test_nothing_shows_how_many_trials_ran_or_which_won(monkeypatch, tmp_path, c
     model.save(tmp_path / "best.keras")
     words = keras.models.load_model(tmp_path / "best.keras").optimizer.privacy_statement()
     assert "search, with 5 trials on average" in " ".join(words.split())
+
+
+def test_no_trial_shows_a_progress_bar(monkeypatch):
+    bars, tqdm = [], columns.tqdm
+
+    def noted(**options):
+        bars.append(options)
+        return tqdm(**options)
+
+    monkeypatch.setattr(columns, "tqdm", noted)
+    with_trials(monkeypatch, 2)
+    tune(new_ledger(), method="balanced")
+    assert [bar["disable"] for bar in bars if "Correcting" in bar["desc"]] == [True, True]
+
+
+def test_sample_weights_take_their_bound(monkeypatch):
+    with_trials(monkeypatch, 1)
+    given = build, [0.1], (*small_data(), np.full(64, 3.0)), new_ledger(), MEMBERSHIP
+    options = PLAN | {"method": "balanced", "score": lambda _: 7}
+    with pytest.raises(PrivacyError, match="max_sample_weight"):
+        tf_idp.tune(*given, **options)
+    assert tf_idp.tune(*given, **options, max_sample_weight=3).score == 7
 
 
 def test_a_score_on_private_data_has_the_noise_that_is_charged(monkeypatch):

@@ -6,7 +6,7 @@ import math
 import mmap
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,22 @@ from tf_idp.mechanism.sampling import Indices
 
 Columns = list[NDArray[Any]]
 _READERS, _LEAST_SHARE, _ALIGNMENT = 8, 32, 64
+_SILENCERS: list[None] = []  # One for each `without_progress` that is open, in any thread.
 
 
 def progress(task: str, total: int | None) -> tqdm:
-    return tqdm(desc=task, total=total, unit=" records", delay=3, leave=False)
+    is_silent = bool(_SILENCERS)
+    return tqdm(desc=task, total=total, unit=" records", delay=3, leave=False, disable=is_silent)
+
+
+@contextlib.contextmanager
+def without_progress() -> Iterator[None]:
+    """For work of which it must stay secret how often it runs."""
+    _SILENCERS.append(None)
+    try:
+        yield
+    finally:
+        _SILENCERS.pop()
 
 
 def as_column(values: Sequence[Any], leaf: tf.TensorSpec) -> NDArray[Any]:

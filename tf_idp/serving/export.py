@@ -87,7 +87,7 @@ def export(
     checks.refuse(checks.adapted_findings(layers, optimizer._public_layers))
     words, data = optimizer._checked_account().statement()
     if optimizer._account.run.steps:
-        warn_if_unfinished(optimizer._account)
+        warn_if_unfinished(optimizer._account, was_cut_off=optimizer._workshop.is_correcting)
 
     archive, specs = build_archive(
         model, specs, answers, preprocessing, with_examples=example_signature

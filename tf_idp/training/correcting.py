@@ -62,9 +62,10 @@ class Corrector:
         most = min(_MOST_UNITS, _MOST_NUMBERS / sum(head.numbers for head in found))
         rate = min(1.0, most / sum(group.size for group in plan.groups.values()))
         sampling = stream(Purpose.CORRECTION_SAMPLING)
-        records, owners, groups = self._drawer.sample(rate, sampling)
-        outputs = self._outputs(found, records, sampling)
         clip_norms = np.array([plan.correction.clip_norms[name] for name in plan.groups])
+        # A group that is left out is not even read, lest one of its records raise an error.
+        records, owners, groups = self._drawer.sample(rate * (clip_norms > 0), sampling)
+        outputs = self._outputs(found, records, sampling)
         release = functools.partial(self._noisy_total, stream(Purpose.CORRECTION_NOISE))
         sums = NoisySums(owners, clip_norms[groups], plan.correction.noise_std, release)
         fitters = self._model.optimizer._workshop.fitters

@@ -109,9 +109,9 @@ class Drawer:
         examples = self._maker.examples(columns, seeds, self._weighting.class_weight)
         return self._weighting.applied(examples)
 
-    def sample(self, rate: float, stream: Stream) -> tuple[Indices, Indices, Indices]:
-        """One rate for all units: the drawn records, the unit of each, and each unit's group."""
-        units, groups = sampling.draw(self._members, np.full_like(self._rates[0], rate), stream)
+    def sample(self, rates: Any, stream: Stream) -> tuple[Indices, Indices, Indices]:
+        """By a rate for each group: the drawn records, the unit of each, and each unit's group."""
+        units, groups = sampling.draw(self._members, rates, stream)
         if self._people is None:
             return units, np.arange(len(units)), groups
         counts = self._people.records.counts[units].astype(np.int64)

@@ -53,11 +53,13 @@ class Finisher:
             self._average.add()
         if not (is_last and self._corrector):
             return
-        weights = self._model.trainable_weights
+        weights, workshop = self._model.trainable_weights, self._optimizer._workshop
+        workshop.is_correcting = True
         if self._average:
             self._average.overwrite_weights()
         self._optimizer.finalize_variable_values(weights)
         self._corrector.run(step)
+        workshop.is_correcting = False
         if self._optimizer.use_ema:  # Keras will overwrite the weights with these once more.
             averages = [v for v in self._optimizer.variables if v.name.endswith("_average")]
             for average, weight in zip(averages, weights, strict=True):

@@ -74,7 +74,7 @@ class Head:
             scores = output
         weights, labels = np.ones(output.shape), seen["label"]
         for factor in (seen[key] for key in ("weight", "mask") if key in seen):
-            weights *= factor.reshape(*factor.shape, *[1] * (output.ndim - factor.ndim))
+            weights *= factor.reshape((*factor.shape, *[1] * output.ndim)[: output.ndim])
         weights = weights.reshape(shape)
         if math.prod(labels.shape[1:]) == self.numbers:
             targets = labels.reshape(shape)
@@ -101,6 +101,13 @@ def find_heads(model: keras.Model, spec: Example) -> tuple[list[Head], list[str]
     """The outputs that can be corrected, and for each of the others the reason why not."""
     if getattr(model.compute_loss, "__func__", None) is not keras.Model.compute_loss:
         return [], ["the model has a compute_loss of its own"]
+    try:
+        return _probed_heads(model, spec)
+    except tf.errors.OpError:
+        return [], ["the model rejects the made-up records that its last layer is found with"]
+
+
+def _probed_heads(model: keras.Model, spec: Example) -> tuple[list[Head], list[str]]:
     rng = np.random.default_rng(0)
     x, y, _ = unpack(tf.nest.map_structure(lambda each: synthetic(each, 3, rng), spec))
     predictions = predict(model, x)

@@ -37,6 +37,7 @@ class _Workshop:
         self.average: WeightAverage | None = None
         self.fitters = FITTERS  # An audit puts its attacker in their place.
         self.has_warned_of_pause = False
+        self.is_correcting = False  # It stays true after an error or an interrupt.
 
     @property
     def model(self) -> keras.Model | None:

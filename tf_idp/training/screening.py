@@ -144,6 +144,8 @@ def _may_be_drawn(batches: PoissonBatches) -> NDArray[np.bool_]:
     """For each record, whether its group is sampled at all. Those left out must decide nothing."""
     plan = batches.plan
     flags = np.array([any(p.sample_rates[name] for p in plan.phases) for name in plan.groups])
+    if plan.correction:
+        flags |= [plan.correction.clip_norms[name] > 0 for name in plan.groups]
     if flags.all():
         return np.broadcast_to(True, batches._source.size)
     for table in batches._members, *([batches._people.records] if batches._people else []):

@@ -27,10 +27,17 @@ def around(loop: Loop, callbacks: Sequence[Callback]) -> list[Callback]:
     return [keeper, *callbacks, _Closer(loop, callbacks, keeper)]
 
 
-def warn_if_unfinished(account: Account) -> bool:
+def warn_if_unfinished(account: Account, *, was_cut_off: bool = False) -> bool:
     """Returns whether it warned."""
     done, plan = account.run.steps, account.plan
-    if done < plan.steps:
+    if was_cut_off:
+        warnings.warn(
+            "An error or an interrupt ended this model's correction, so its outputs may be far "
+            "off. The correction stays charged, and cannot run again.",
+            PrivacyWarning,
+            stacklevel=3,
+        )
+    elif done < plan.steps:
         lack = " Its outputs are not corrected yet, and may be far off." if plan.correction else ""
         warnings.warn(
             f"This model has taken {done:,} of its plan's {plan.steps:,} steps.{lack} To finish "
@@ -38,7 +45,7 @@ def warn_if_unfinished(account: Account) -> bool:
             PrivacyWarning,
             stacklevel=3,
         )
-    return done < plan.steps
+    return was_cut_off or done < plan.steps
 
 
 class _Keeper(Callback):
@@ -74,6 +81,7 @@ class _Closer(Callback):
         super().__init__()
         self._loop, self._keeper, self._was_asked = loop, keeper, False
         self._restorers = [each for each in callbacks if getattr(each, "restore_best_weights", 0)]
+        self._stoppers = [c for c in callbacks if isinstance(c, keras.callbacks.EarlyStopping)]
 
     @property
     def _is_finished(self) -> bool:
@@ -82,6 +90,14 @@ class _Closer(Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if not self.model.stop_training or self._is_finished:
             return
+        if not (self._was_asked or any(each.stopped_epoch for each in self._stoppers)):
+            warnings.warn(  # It may have meant to keep some of the budget.
+                "A callback asked to stop, so the run goes to its plan's closing steps, and spends "
+                "the whole budget. To spend less, calibrate with smaller budgets. With "
+                "correction=0 a run stops at once.",
+                PrivacyWarning,
+                stacklevel=2,
+            )
         self.model.stop_training, self._was_asked = False, True
         account, finisher = self._loop.account, self._loop.finisher
         if account.run.steps <= finisher.closing_step:

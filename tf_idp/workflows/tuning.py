@@ -31,6 +31,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_idp.mechanism.columns import without_progress
 from tf_idp.privacy.account import Account
 from tf_idp.privacy.errors import PrivacyError
 from tf_idp.privacy.events import Search, checked_mean_trials
@@ -206,7 +207,7 @@ class _Trials:
                 return None
             return None if math.isnan(score) else Tuned(candidate, score, model)
 
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), without_progress():
             warnings.simplefilter("ignore")
             return _apart(trial)
 
