@@ -20,7 +20,7 @@ from tf_idp.privacy.solving import MANY_GROUPS, least_multipliers
 DEFAULT_BALANCE = 0.5
 
 _LATE_SHARES = (0.25, 0.25, 0.4)  # Of the steps, at balance 0, 0.5 and 1.
-_EARLY_CLIP_POWER, _MOST_EARLY_CLIP = 1.25, 2.5
+_EARLY_CLIP_POWER, _MOST_EARLY_CLIP, _MOST_AVERAGED_EARLY_CLIP = 1.25, 2.5, 3.2
 _LATE_CLIP_CUT = 0.75
 _MOST_HANDICAP = 0.55
 _STRICT_SHARE = 0.1
@@ -51,8 +51,9 @@ def balanced(request: Request, balance: float, *, is_corrected: bool) -> list[Ph
 
     early = least_multipliers(request.targets, schedule)
 
-    # Less noise for the same signal allows longer steps early.
-    early_clip = min(_MOST_EARLY_CLIP, mean_surplus**_EARLY_CLIP_POWER)
+    # Less noise for the same signal allows longer steps early, and averaging longer ones still.
+    most = _MOST_AVERAGED_EARLY_CLIP if is_corrected else _MOST_EARLY_CLIP
+    early_clip = min(most, mean_surplus**_EARLY_CLIP_POWER)
     phases = (early_steps, early, early_clip), (late_steps, late, 1 - _LATE_CLIP_CUT * tilt)
     return [_phase(request, *phase) for phase in phases if phase[0]]
 

@@ -8,7 +8,7 @@ import keras
 from tf_idp.privacy.plan import Plan
 
 _CLOSING_SHARE = 0.25  # Of the steps, where a plan has no late phase.
-_LINEAR_SHARE = 0.6
+_LINEAR_SHARE = 0.75
 _MOST_SNAPSHOTS = 32  # Neighbouring steps differ too little to be worth a copy each.
 
 
