@@ -34,7 +34,9 @@ def sections(result: Result) -> list[str]:
     two = [(m, [runs(t, m) for t in FIVE]) for m in (PLAIN, DEFAULT, UNIFORM, *_TWO)]
     three = [(m, [runs(t, m, trials.THREE_TIERS) for t in FIVE]) for m in _THREE]
     each = [(t, [runs(t, m) for m in (PLAIN, DEFAULT, UNIFORM)]) for t in (*FIVE, *FURTHER)]
-    others = [(t, [runs(t, m) for m in (PLAIN, DEFAULT, trials.UNCORRECTED)]) for t in OTHER_OUTCOMES]
+    others = [
+        (t, [runs(t, m) for m in (PLAIN, DEFAULT, trials.UNCORRECTED)]) for t in OTHER_OUTCOMES
+    ]
     return [
         _METHOD,
         f"### Means over five tables\n\n{_by_method(two)}",
@@ -51,11 +53,20 @@ def _by_method(methods: Iterable[tuple[Method, Sequence[dict[str, Any]]]]) -> st
     lines = []
     for method, tables in methods:
         auc, *losses, off = (
-            [each[key].mean() for each in tables] for key in ("auc", "all", "strict", "relaxed", "off")
+            [each[key].mean() for each in tables]
+            for key in ("auc", "all", "strict", "relaxed", "off")
         )
         scores = [f"{np.mean(each):.4f}" for each in (auc, *losses)]
         lines.append([method.title, *scores, f"{np.mean(off):.1%}", f"{max(off):.1%}"])
-    header = ["Method", "AUC", "Log loss", "Strict tier's", "Relaxed tier's", "Off by", "Worst table"]
+    header = [
+        "Method",
+        "AUC",
+        "Log loss",
+        "Strict tier's",
+        "Relaxed tier's",
+        "Off by",
+        "Worst table",
+    ]
     return markdown(header, lines)
 
 
@@ -75,7 +86,8 @@ def _means(tables: Iterable[tuple[Table, Sequence[dict[str, Any]]]]) -> str:
     def shown(values: np.ndarray, digits: int) -> str:
         columns = values.reshape(len(values), -1).T
         return " / ".join(
-            f"{each.mean():.{digits}f}" + (f" ± {each.std(ddof=1):.{digits}f}" if len(each) > 1 else "")
+            f"{each.mean():.{digits}f}"
+            + (f" ± {each.std(ddof=1):.{digits}f}" if len(each) > 1 else "")
             for each in columns
         )
 

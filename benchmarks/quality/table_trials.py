@@ -91,7 +91,11 @@ class TableTrial:
         found = {"predicted": predicted.mean(axis=0), "observed": observed.mean(axis=0)}
         if self.table.kind == "risk":
             found["auc"] = metrics.roc_auc_score(held.y, predicted)
-            for name, rows in ("all", ...), ("strict", held.is_strict), ("relaxed", ~held.is_strict):
+            for name, rows in (
+                ("all", ...),
+                ("strict", held.is_strict),
+                ("relaxed", ~held.is_strict),
+            ):
                 found[name] = metrics.log_loss(held.y[rows], predicted[rows])
         return {name: np.float64(value).round(5).tolist() for name, value in found.items()}
 
@@ -112,5 +116,7 @@ class TableTrial:
         )
         model.compile(optimizer, loss)
         people = rows.people if self.table.person else None
-        model.fit(tf_idp.PoissonBatches((rows.x, rows.y), self.plan, tiers, units=people), verbose=0)
+        model.fit(
+            tf_idp.PoissonBatches((rows.x, rows.y), self.plan, tiers, units=people), verbose=0
+        )
         return np.asarray(model(x))

@@ -93,6 +93,15 @@ TASKS = (
         "upper", "Fashion-MNIST, classes 5–9 strict", FASHION, (0.5, 4), (30_000, 30_000),
         ((5, 6, 7, 8, 9), (0, 1, 2, 3, 4)), is_check=True,
     ),
+    # These two were drawn at random, after the defaults had been fixed.
+    Task(
+        "five", "Fashion-MNIST, classes 0, 1, 6, 8 and 9 strict", FASHION, (0.5, 4),
+        (30_000, 30_000), ((0, 1, 6, 8, 9), (2, 3, 4, 5, 7)), is_check=True,
+    ),
+    Task(
+        "three", "Fashion-MNIST, classes 0, 3 and 4 strict", FASHION, (0.5, 4), (18_000, 42_000),
+        ((0, 3, 4), (1, 2, 5, 6, 7, 8, 9)), is_check=True,
+    ),
     Task("random", "Fashion-MNIST, 40% strict at random", FASHION, (0.5, 4), (24_000, 36_000)),
     Task(
         "published", "Fashion-MNIST, ε = 1, 2, 3 at random", FASHION, (1, 2, 3),
