@@ -51,13 +51,14 @@ class Subclassed(keras.Model):
 
 
 LOGITS, ONE_HOT = losses.BinaryCrossentropy(from_logits=True), np.eye(3, dtype="float32")[CLASS]
+SPARSE, DENSE = "sparse_categorical_crossentropy", "categorical_crossentropy"
 HEADS = {
     "sigmoid": (lambda: stack(layers.Dense(1, "sigmoid")), "binary_crossentropy", EVENT),
     "logits": (lambda: stack(layers.Dense(1)), LOGITS, EVENT),
     "subclassed": (Subclassed, "binary_crossentropy", EVENT),
     "multi-label": (lambda: stack(layers.Dense(3, "sigmoid")), "bce", ONE_HOT),
-    "softmax": (lambda: stack(layers.Dense(3, "softmax")), "sparse_categorical_crossentropy", CLASS),
-    "layer": (lambda: stack(layers.Dense(3), layers.Softmax()), "categorical_crossentropy", ONE_HOT),
+    "softmax": (lambda: stack(layers.Dense(3, "softmax")), SPARSE, CLASS),
+    "layer": (lambda: stack(layers.Dense(3), layers.Softmax()), DENSE, ONE_HOT),
     "cost": (lambda: stack(layers.Dense(1)), "mse", COST),
     "rescaled": (lambda: stack(layers.Dense(1), layers.Rescaling(10, 5)), "mse", COST),
     "relu": (lambda: stack(layers.Dense(1, "relu", bias_initializer="ones")), "mse", COST),
