@@ -1,6 +1,5 @@
 """What Keras users expect of `fit`."""
 
-
 import keras
 import numpy as np
 import pytest
