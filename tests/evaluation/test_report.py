@@ -152,7 +152,7 @@ def test_the_callback_feeds_history_and_other_callbacks():
     ]
     logs = model.fit(small_batches(plan), epochs=4, callbacks=callbacks, verbose=0).history
     report = tf_idp.evaluate_groups(model, small_data(), membership)
-    assert len(logs["loss"]) == 2
+    assert len(logs["loss"]) == 3  # Two epochs, and the closing steps.
     assert logs["val_loss_strict"][-1] == report.metrics["strict"]["loss"].value
     assert logs["val_worst_log_loss"][-1] == report.metrics[report.worst]["log_loss"].value
     assert logs["val_worst_accuracy"][-1] == min(

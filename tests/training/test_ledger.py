@@ -100,8 +100,10 @@ def test_runs_that_share_a_ledger_add_up():
     for _ in range(2):
         model = train(small_model(PLAN, ledger=ledger), 2)
     unbounded = {name: Group(epsilon=99, size=32) for name in lifetime}
+    once = PLAN.correction  # Two Gaussian mechanisms are one with half the variance.
+    twice = tf_idp.Correction(once.noise_std / 2**0.5, once.clip_norms)
     assert ledger.epsilons() == pytest.approx(
-        tf_idp.Plan(unbounded, 1e-5, PLAN.phases * 2).epsilons()
+        tf_idp.Plan(unbounded, 1e-5, PLAN.phases * 2, correction=twice).epsilons()
     )
     assert "cover several runs" in model.optimizer.privacy_statement()
     third = small_model(PLAN, ledger=ledger)
@@ -149,7 +151,7 @@ def test_backup_and_restore_finishes_the_plan(tmp_path):
 
 
 def test_checkpoints_hold_no_training_metrics_or_members(tmp_path):
-    """Two runs on different data and groups may differ only in their weights and run id."""
+    """Two runs on different data and groups may differ only in weights, their mean and run id."""
 
     def stored(name, membership, flip):
         x, y = small_data()
@@ -166,6 +168,9 @@ def test_checkpoints_hold_no_training_metrics_or_members(tmp_path):
         arrays = {key: file[key][()] for key in keys if isinstance(file[key], h5py.Dataset)}
         ledger = arrays.pop("optimizer/vars/tf_idp_ledger").tobytes().decode()
         arrays["ledger"] = re.sub("[0-9a-f]{32}", "", ledger)
+        for index, variable in enumerate(model.optimizer.variables):
+            if variable.name.endswith(("kernel_mean", "bias_mean")):
+                del arrays[f"optimizer/vars/{index}"]
         return {key: value for key, value in arrays.items() if not key.startswith("layers/")}
 
     first = stored("a.keras", ["strict", "relaxed"] * 32, 0)

@@ -104,7 +104,7 @@ def test_secure_noise_sums_four_draws_in_float64(monkeypatch):
 def test_the_statement_says_secure_only_if_every_step_was(tmp_path):
     plan = small_plan()
     model = small_model(plan, secure_randomness=True)
-    model.fit(small_batches(plan), verbose=0)
+    model.fit(small_batches(plan), epochs=1, verbose=0)
     model.save(tmp_path / "m.keras")
     loaded = keras.models.load_model(tmp_path / "m.keras").optimizer
     assert loaded.get_config()["secure_randomness"]

@@ -170,7 +170,8 @@ def test_records_that_passed_are_not_read_again(monkeypatch):
 def test_the_largest_sample_weight_is_noted(plan, monkeypatch):
     monkeypatch.setattr(screening, "_CHUNK_RECORDS", 10)
     model, weights = small_model(plan), np.roll(np.arange(64.0), 20)
-    assert screened(model, PoissonBatches((X, Y, weights), plan)).largest_weight == 63
+    weighted = PoissonBatches((X, Y, weights), plan, max_sample_weight=99)
+    assert screened(model, weighted).largest_weight == 63
     assert screened(model, PoissonBatches((X, Y), plan)).largest_weight == 1
 
 

@@ -78,7 +78,7 @@ def check(optimizer: Any, plan: Plan, done: int) -> None:
         numbers = int(optimizer.iterations.numpy()) + np.linspace(0, max(updates - 1, 0), 33)
         rates = np.array([float(schedule(round(number))) for number in numbers])
     else:
-        rates = np.array([1.0 if done else float(optimizer.learning_rate)])
+        rates = np.ravel(1.0 if done else keras.ops.convert_to_numpy(optimizer.learning_rate))
     if np.mean(rates[len(rates) // 8 :] <= 1e-4 * rates.max()) > _MOST_IDLE:
         raise PrivacyError(
             f"The learning rate is 0, or falls to nearly 0 well before the last of the plan's "
