@@ -16,6 +16,7 @@ from scipy import integrate, special
 import tf_idp
 
 ROOT = Path(__file__).parent.parent
+RELEASED = ROOT / "tests/released/0.1.0"
 MODES = {
     "graph": {"jit_compile": False},
     "xla": {"jit_compile": True},

@@ -6,20 +6,24 @@ import pytest
 
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
+
+
+def run_blocks(page, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("tf_idp.training.gradients.rules._RULES", {})
+    names = {"__name__": "docs"}
+    for block in BLOCK.findall(page.read_text("utf-8")):
+        exec(compile(block, page.name, "exec"), names)
+    return names
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
 def test_code_blocks_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tf_idp.training.gradients.rules._RULES", {})
-    names = {"__name__": "docs"}
-    for block in BLOCK.findall(page.read_text("utf-8")):
-        exec(compile(block, page.name, "exec"), names)
-    assert "tf_idp" in names
+    assert "tf_idp" in run_blocks(page, tmp_path, monkeypatch)
 
 
 def prose(page):
