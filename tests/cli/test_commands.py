@@ -8,7 +8,7 @@ import types
 import pytest
 
 import tf_idp
-from tests.helpers import ROOT, run_python
+from tests.helpers import RELEASED, ROOT, run_python
 from tf_idp.cli import main
 from tf_idp.privacy.account import Account
 
@@ -104,9 +104,9 @@ def test_a_delta_that_no_group_would_get_is_refused(run):
 
 
 def test_the_statement_of_a_checkpoint_and_of_an_export(run, tmp_path):
-    assert "own differential privacy guarantee" in run("statement", DATA / "checkpoint_v1.keras")
-    assert "each record" in run("statement --unit person", DATA / "checkpoint_v1.keras", status=1)
-    export = shutil.copytree(DATA / "export_v1", tmp_path / "export")
+    assert "own differential privacy guarantee" in run("statement", RELEASED / "half.keras")
+    assert "each record" in run("statement --unit person", RELEASED / "half.keras", status=1)
+    export = shutil.copytree(RELEASED / "export", tmp_path / "export")
     assert json.loads(run("statement export --json"))["export"]["verified"] is True
     assert "was expected" in run("statement export --digest 00", status=1)
     next(export.rglob("saved_model.pb")).write_bytes(b"other")
@@ -182,8 +182,8 @@ def test_it_starts_without_heavy_imports_and_needs_no_tensorflow():
     code = (
         "import sys\nfrom tf_idp.cli import main\n"
         "assert not {'scipy', 'dp_accounting', 'h5py'} & set(sys.modules)\n"
-        f"for name in 'plan_v1.json', 'checkpoint_v1.keras', 'export_v1':\n"
-        f"    assert main(['statement', {str(DATA)!r} + '/' + name]) == 0\n"
+        f"for name in 'plan_1.json', 'half.keras', 'export':\n"
+        f"    assert main(['statement', {str(RELEASED)!r} + '/' + name]) == 0\n"
         "print({'tensorflow', 'keras'} & set(sys.modules))"
     )
     assert run_python(code).splitlines()[-1] == "set()"

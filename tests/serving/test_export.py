@@ -8,7 +8,14 @@ import tensorflow as tf
 from keras import layers
 
 import tf_idp
-from tests.helpers import ROOT, open_plan, small_batches, small_data, small_model, small_plan
+from tests.helpers import (
+    RELEASED,
+    open_plan,
+    small_batches,
+    small_data,
+    small_model,
+    small_plan,
+)
 from tests.serving.models import echo, private, served
 from tests.training.test_fit import functional, subclassed
 from tf_idp import IndividualizedDPKerasSGD, PoissonBatches
@@ -112,7 +119,7 @@ def test_a_path_that_tensorflow_cannot_load_from_is_explained(tmp_path):
 
 
 def test_a_version_is_not_written_into_another(tmp_path):
-    version = shutil.copytree(ROOT / "tests/data/export_v1", tmp_path / "1")
+    version = shutil.copytree(RELEASED / "export", tmp_path / "1")
     with pytest.raises(ValueError, match="folder above"):
         tf_idp.export(echo(1, "mse"), version)
     assert tf_idp.read_statement(version).folder == version

@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 
 import tf_idp
-from tests.helpers import ROOT, run_python
+from tests.helpers import RELEASED, run_python
 from tests.serving.models import served
 
-SAMPLE = ROOT / "tests/data/export_v1"
-DIGEST = "638b4dcb42e09735f23849ad5e29e2cdec7284a362119b1ab0c684927167f7a2"
-WITHOUT_DIGESTS = ROOT / "tests/data/export_without_digests"
+SAMPLE = RELEASED / "export"
+DIGEST = json.loads((RELEASED / "expected.json").read_text("utf-8"))["export"]["digest"]
 WEIGHTS = "variables/variables.data-00000-of-00001"
 
 
@@ -25,7 +24,7 @@ import sys, tf_idp
 found = tf_idp.read_statement(sys.argv[1])
 print(found.digest, found.data["groups"][0]["budget"], {"tensorflow", "keras"} & set(sys.modules))
 """
-    assert run_python(code, SAMPLE).split() == [DIGEST, "4.0", "set()"]
+    assert run_python(code, SAMPLE).split() == [DIGEST, "9.0", "set()"]
 
 
 def test_the_stored_sample_serves_what_it_says():
@@ -38,18 +37,15 @@ def test_the_stored_sample_serves_what_it_says():
     np.testing.assert_allclose(score, score.round(2), atol=1e-7)
 
 
-def test_an_export_without_digests_is_read_but_not_vouched_for():
-    with pytest.warns(tf_idp.PrivacyWarning, match="no digests"):
-        found = tf_idp.read_statement(WITHOUT_DIGESTS)
-    assert (found.verified, found.digest, found.outputs) == (False, None, {})
-    assert found.data["private"] and "NOT CHECKED" in str(found)
-    with pytest.raises(tf_idp.PrivacyError, match="no digests"):
-        tf_idp.read_statement(WITHOUT_DIGESTS, digest=DIGEST)
+def test_a_statement_that_nothing_ties_to_the_weights_is_refused(version):
+    (version / "assets.extra/export.json").unlink()
+    with pytest.raises(tf_idp.PrivacyError, match=r"lacks assets.extra/export\.json"):
+        tf_idp.read_statement(version)
 
 
 def test_a_model_folder_gives_its_highest_version(version):
-    shutil.copytree(WITHOUT_DIGESTS, version.with_name("9"))
-    shutil.copytree(WITHOUT_DIGESTS, version.with_name(".draft-11"))
+    shutil.copytree(SAMPLE, version.with_name("9"))
+    shutil.copytree(SAMPLE, version.with_name(".draft-11"))
     assert tf_idp.read_statement(str(version.parent)).folder == version
 
 
@@ -74,9 +70,10 @@ def test_a_file_that_differs_is_found(version, name):
         tf_idp.read_statement(version)
 
 
-def test_weights_of_another_run_are_found_behind_a_link(version):
-    shutil.rmtree(version / "variables")
-    (version / "variables").symlink_to(WITHOUT_DIGESTS / "variables")
+def test_weights_of_another_run_are_found_behind_a_link(version, tmp_path):
+    other = (version / "variables").rename(tmp_path / "other")
+    (version / "variables").symlink_to(other)
+    (version / WEIGHTS).write_bytes(b"other weights")
     with pytest.raises(tf_idp.PrivacyError, match=f"{WEIGHTS} has changed"):
         tf_idp.read_statement(version)
 
@@ -119,15 +116,6 @@ def test_a_damaged_manifest_is_never_taken_for_a_missing_one(version, edit, mess
     file = version / "assets.extra/export.json"
     file.write_text(edit(file.read_text()))
     with pytest.raises(ValueError, match=rf"export\.json: .*({message})"):
-        tf_idp.read_statement(version)
-
-
-@pytest.mark.parametrize("content", [b"", "ε".encode("utf-16")])
-@pytest.mark.parametrize("name", ["privacy_statement.txt", "privacy_statement.json"])
-def test_a_damaged_statement_without_digests_is_named(tmp_path, name, content):
-    version = shutil.copytree(WITHOUT_DIGESTS, tmp_path / "1")
-    (version / "assets.extra" / name).write_bytes(content)
-    with pytest.raises(ValueError, match=name):
         tf_idp.read_statement(version)
 
 

@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -336,16 +335,6 @@ def test_the_logged_epsilon_is_never_below_the_exact_one_and_ends_at_it():
         logged, exact = account.epsilon("strict"), PLAN.epsilons(step + 1)["strict"]
         assert exact <= logged <= 1.003 * exact
     assert logged == exact
-
-
-def test_the_stored_version_1_file_opens_and_goes_on(tmp_path):
-    ledger = Ledger(shutil.copy(ROOT / "tests/data/ledger_file_v1.json", tmp_path))
-    kinds = [each["kind"] for each in ledger._statement()[1]["entries"]]
-    assert (ledger.unit, kinds) == ("person", ["release", "search", "run", "run"])
-    assert ledger.epsilons() == pytest.approx({"strict": 1.5857135, "relaxed": 3.7716477})
-    resumed = Account(ledger.plans()[-1], ledger)
-    with pytest.warns(PrivacyWarning, match="first 11 of 100"):
-        take(resumed, 89)
 
 
 RACE = """

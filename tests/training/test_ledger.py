@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import tf_idp
-from tests.helpers import ROOT, run_python, small_batches, small_data, small_model, small_plan
+from tests.helpers import run_python, small_batches, small_data, small_model, small_plan
 from tf_idp import BudgetExhaustedError, Group, IndividualizedDPKerasSGD, Ledger
 
 PLAN = small_plan()
@@ -63,13 +63,6 @@ def test_a_saved_model_loads_in_a_new_process(imports, tmp_path):
     code = f"import sys, {imports}; model = keras.models.load_model(sys.argv[1])\n"
     code += "print(model.optimizer.privacy_spent())"
     assert run_python(code, tmp_path / "m.keras").strip() == str(HALF)
-
-
-def test_the_stored_version_1_checkpoint_opens_and_goes_on():
-    model = keras.models.load_model(ROOT / "tests/data/checkpoint_v1.keras")
-    plan = model.optimizer.plan
-    assert model.optimizer.privacy_spent() == plan.epsilons(4)
-    assert train(model).optimizer.privacy_spent() == plan.epsilons()
 
 
 def test_compiling_again_keeps_what_was_spent():

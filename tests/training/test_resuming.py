@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import tf_idp
 from tests.helpers import (
-    ROOT,
+    RELEASED,
     flat_weights,
     run_python,
     small_batches,
@@ -18,7 +18,6 @@ from tests.helpers import (
     small_plan,
 )
 from tf_idp import IndividualizedDPKerasSGD, Ledger, PrivacyError, PrivacyWarning
-from tf_idp.storage.checkpoints import accounts_in
 
 PLAN = small_plan(epochs=4)
 LIFETIME = {"strict": tf_idp.Group(epsilon=3, size=32), "relaxed": tf_idp.Group(epsilon=9, size=32)}
@@ -84,27 +83,6 @@ def test_a_crash_before_any_checkpoint_resumes_in_the_right_phase(path):
     np.testing.assert_allclose(flat_weights(model), before, atol=1e-5)
 
 
-def test_the_stored_version_2_checkpoint_goes_on_only_in_a_ledger_file(tmp_path):
-    model = keras.models.load_model(ROOT / "tests/data/checkpoint_v2.keras")
-    plan = model.optimizer.plan
-    assert model.optimizer.privacy_spent() == plan.epsilons(4)
-    with pytest.raises(PrivacyError, match="use_ledger"):
-        fit(model)
-    ledger = Ledger(tmp_path / "ledger", groups=LIFETIME, delta=1e-5, create=True)
-    model.optimizer.use_ledger(ledger)
-    fit(model, epochs=3)
-    assert Ledger(tmp_path / "ledger").epsilons() == plan.epsilons()
-
-
-@pytest.mark.parametrize("name", ["checkpoint_v2.weights.h5", "checkpoint_v2_uncompiled.keras"])
-def test_the_other_stored_checkpoints_open(name):
-    model = small_model()
-    model.load_weights(ROOT / "tests/data" / name)
-    plan = accounts_in(ROOT / "tests/data" / name)[0].plan
-    model.compile(IndividualizedDPKerasSGD(plan), "mse")
-    assert model.optimizer.privacy_spent() == plan.epsilons(4)
-
-
 @pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
 def test_an_unfit_checkpoint_is_refused_and_changes_nothing(trained, name, tmp_path):
     file = tmp_path / name
@@ -167,6 +145,6 @@ def test_the_ledger_travels_without_a_private_optimizer(trained, name, is_recomp
 
 @pytest.mark.slow
 def test_keras_alone_opens_a_checkpoint_with_an_added_ledger(tmp_path):
-    file = shutil.copy(ROOT / "tests/data/checkpoint_v2_uncompiled.keras", tmp_path)
+    file = shutil.copy(RELEASED / "half_plain_optimizer.keras", tmp_path)
     code = "import sys, keras; print(keras.models.load_model(sys.argv[1]).count_params())"
     assert run_python(code, file).strip() == "5"

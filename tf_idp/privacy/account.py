@@ -13,7 +13,6 @@ from tf_idp.privacy.plan import Plan, plan_from_data, plan_to_data
 from tf_idp.privacy.runs import Run, new_id
 from tf_idp.privacy.statement import checked_unit
 
-# Version 2 added "in_file", and the plan of a run that has not started.
 _FORMAT, _VERSION = "tf_idp.account", 2
 
 
@@ -188,9 +187,9 @@ class Account:
     def from_json(cls, text: bytes) -> "Account | None":
         """What a checkpoint had spent, for a live account to inherit; `None` if nothing."""
         data = encoding.loads(text, "checkpoint's ledger")
-        with encoding.reading(data, "checkpoint's ledger", _FORMAT, _VERSION):
+        with encoding.reading(data, "checkpoint's ledger", _FORMAT, _VERSION, oldest=2):
             stored, run_id, was_shared = data["ledger"], str(data["run"]), bool(data["shared"])
-            plan, was_in_file = (data["plan"], data["in_file"]) if data["version"] > 1 else (0, 0)
+            plan, was_in_file = data["plan"], data["in_file"]
         ledger = Ledger._from_data(stored)
         runs = [ledger._runs[run_id]] if run_id in ledger._runs else list(ledger._runs.values())
         if not (runs or (plan and (ledger._events or was_in_file))):

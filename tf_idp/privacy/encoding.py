@@ -35,15 +35,16 @@ def loads(text: str | bytes, what: str) -> Any:
 
 
 @contextlib.contextmanager
-def reading(data: Any, what: str, format_name: str, newest: int) -> Iterator[None]:
+def reading(data: Any, what: str, format_name: str, newest: int, oldest: int = 1) -> Iterator[None]:
     """Checks a document's format and version, and explains what goes wrong in reading it."""
     if not isinstance(data, dict) or data.get("format") != format_name:
         raise ValueError(f'This is no {what}: it lacks "format": "{format_name}". Check the file.')
     version = data.get("version")
-    if version not in range(1, newest + 1):
+    if version not in range(oldest, newest + 1):
         is_newer = isinstance(version, int) and version > newest
+        known = newest if oldest == newest else f"{oldest} to {newest}"
         raise ValueError(
-            f"This {what} has format version {version!r}, and this release reads up to {newest}. "
+            f"This {what} has format version {version!r}, and this release reads {known}. "
             + ("Upgrade tf_idp." if is_newer else "Restore it from a copy.")
         )
     try:

@@ -109,8 +109,8 @@ class Search:
         if data["distribution"] != "poisson":
             raise ValueError(f"A search has the unknown distribution {data['distribution']!r}.")
         plan, mean = plan_from_data(data["plan"]), checked_mean_trials(data["mean_trials"])
-        unit, secure = checked_unit(data["unit"]), bool(data.get("secure"))
-        scores = data.get("score_multipliers")
+        unit, secure = checked_unit(data["unit"]), bool(data["secure"])
+        scores = data["score_multipliers"]
         multipliers = _from_list(plan.groups, scores) if scores else {}
         return cls(plan, mean, unit, str(data["id"]), secure, multipliers)
 

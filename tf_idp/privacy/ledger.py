@@ -33,7 +33,6 @@ from tf_idp.privacy.runs import Run
 from tf_idp.privacy.statement import checked_unit
 from tf_idp.privacy.terms import Terms, budgets_of
 
-# Version 2 added the unit, events, noisy counts and whether the budgets were declared.
 _FORMAT, _VERSION = "tf_idp.ledger", 2
 LOCK = threading.RLock()
 
@@ -273,10 +272,7 @@ class Ledger:
         """Reading a plan checks it again, which is spared for the entries that `known` holds."""
         ledger = Ledger()
         known = known or ledger
-        with encoding.reading(data, "ledger", _FORMAT, _VERSION):
-            if data["version"] == 1:
-                data = data | {"unit": "record" if data["runs"] else None, "events": []}
-                data["declared"] = bool(data["groups"])
+        with encoding.reading(data, "ledger", _FORMAT, _VERSION, oldest=2):
             budgets, orders = encoding.groups_from_data(data["groups"]), {}
             if not all(group.delta for group in budgets.values()):
                 raise ValueError("A group has no delta.")

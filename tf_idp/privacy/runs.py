@@ -109,6 +109,6 @@ class Run:
             for key, (start, stop) in dict(data["stretches"]).items()
         }
         plan = known[data["id"]].plan if data["id"] in known else plan_from_data(data["plan"])
-        unit = checked_unit(data.get("unit", "record"))
-        seeded, secure = bool(data["seeded"]), bool(data.get("secure"))
+        unit = checked_unit(data["unit"])
+        seeded, secure = bool(data["seeded"]), bool(data["secure"])
         return cls(plan, stretches, seeded, str(data["id"]), unit, secure)

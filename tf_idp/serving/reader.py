@@ -3,20 +3,14 @@
 import contextlib
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tf_idp.privacy import encoding, statement
-from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
+from tf_idp.privacy.errors import PrivacyError
 from tf_idp.serving.manifest import DATA, MANIFEST, WORDS, Manifest
 from tf_idp.storage.versions import latest_version, local_folder
-
-_UNCHECKED = (
-    "has no digests, so nothing ties the statement to these weights. It was exported by an "
-    f"earlier release, or {MANIFEST} was removed. Export the model again to get them."
-)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -28,19 +22,16 @@ class ExportedStatement:
         text: The statement in words.
         data: The statement as JSON values.
         outputs: For each output, the `labels_only`, `top_k` and `decimals` it was exported with.
-        digest: One SHA-256 digest for model and statement; `None` for an export without digests.
+        digest: One SHA-256 digest for model and statement.
+        verified: That the files were checked. It is always true, since other exports are refused.
     """
 
     folder: Path
     text: str
     data: Mapping[str, Any]
     outputs: Mapping[str, Mapping[str, Any]]
-    digest: str | None
-
-    @property
-    def verified(self) -> bool:
-        """Whether the files were checked, and are those that the statement was written for."""
-        return self.digest is not None
+    digest: str
+    verified: bool = True
 
     def __repr__(self) -> str:
         lines = [self.text]
@@ -48,8 +39,6 @@ class ExportedStatement:
             given = [f"{k}={v}" for k, v in options.items() if v is not None and v is not False]
             if given:
                 lines.append(f"Output {name!r} is served with {', '.join(given)}; ε is the same.")
-        if not self.verified:
-            return "\n".join([*lines, f"NOT CHECKED. {self.folder} {_UNCHECKED}"])
         lines.append(f"The files in {self.folder} are those that this statement was written for.")
         return "\n".join([*lines, f"Digest (SHA-256, not a signature): {self.digest}"])
 
@@ -58,8 +47,7 @@ def read_statement(path: str | os.PathLike[str], *, digest: str | None = None) -
     """Reads an export's privacy statement, and checks that it was written for the files beside it.
 
     The check finds mix-ups and damage. Whoever can write to the folder can also rewrite its
-    digests, unless you pass one that you kept elsewhere. An export without digests gives a warning
-    and a result whose `verified` is false.
+    digests, unless you pass one that you kept elsewhere.
 
     Args:
         path: A version folder, or the folder above it, of which the highest version is read.
@@ -70,11 +58,10 @@ def read_statement(path: str | os.PathLike[str], *, digest: str | None = None) -
     """
     folder = _version_at(local_folder(path))
     manifest = _checked_manifest(folder)
-    found = manifest.digest if manifest else None
-    if digest is not None and str(digest).strip().lower() != found:
+    if digest is not None and str(digest).strip().lower() != manifest.digest:
         raise PrivacyError(
-            f"{folder} has {f'the digest {found}' if found else 'no digests'}, but {digest} was "
-            "expected. It is another export, or was rewritten. Restore the one that you recorded."
+            f"{folder} has the digest {manifest.digest}, but {digest} was expected. "
+            "It is another export, or was rewritten. Restore the one that you recorded."
         )
     if missing := [name for name in (WORDS, DATA) if not (folder / name).is_file()]:
         raise PrivacyError(
@@ -88,9 +75,7 @@ def read_statement(path: str | os.PathLike[str], *, digest: str | None = None) -
     with _naming(folder / WORDS):
         if not (text := (folder / WORDS).read_text("utf-8-sig")).strip():
             raise ValueError("This privacy statement is empty. Restore it from a copy.")
-    if manifest is None:
-        warnings.warn(f"{folder} {_UNCHECKED}", PrivacyWarning, stacklevel=2)
-    return ExportedStatement(folder, text, data, manifest.outputs if manifest else {}, found)
+    return ExportedStatement(folder, text, data, manifest.outputs, manifest.digest)
 
 
 @contextlib.contextmanager
@@ -121,11 +106,14 @@ def _holds_a_model(path: Path) -> bool:
     return os.access(path, os.R_OK) and any(path.glob("[0-9]*/saved_model.pb"))
 
 
-def _checked_manifest(folder: Path) -> Manifest | None:
+def _checked_manifest(folder: Path) -> Manifest:
     if not (folder / MANIFEST).exists():
         if not (folder / "saved_model.pb").exists():
             raise ValueError(f"{folder} lacks saved_model.pb. Copy the whole version folder.")
-        return None
+        raise PrivacyError(
+            f"{folder} lacks {MANIFEST}, which ties a statement to its weights, so no guarantee "
+            "is known for it. Export the model with tf_idp.export, and copy the whole version."
+        )
     with _naming(folder / MANIFEST):
         manifest = Manifest.from_json((folder / MANIFEST).read_bytes())
     if differences := manifest.differences(folder):
