@@ -28,7 +28,7 @@ privacy, or for a tier, then uniform with the same correction.
 """
 _OTHERS = """### Costs and classes
 
-Mean predictions ± their standard deviation over the runs: dollars a year, and the shares of slight,
+Mean predictions ± their standard deviation over the runs: dollars, and the shares of slight,
 severe and fatal injuries.
 """
 _TWO = trials.STRICT_OUT, trials.WITH_INO, trials.UNCORRECTED, trials.SCALE
@@ -101,5 +101,15 @@ def _means(tables: Iterable[tuple[Table, Sequence[dict[str, Any]]]]) -> str:
     lines = []
     for table, found in tables:
         values = found[0]["observed"], *(each["predicted"] for each in found)
-        lines.append([table.name, *(shown(v, 0 if table.kind == "cost" else 3) for v in values)])
-    return markdown(["Outcome", "Observed", "No privacy", "The default", "`correction=0`"], lines)
+        means = [shown(each, 0 if table.kind == "cost" else 3) for each in values]
+        fits = " / ".join(f"{each['r2'].mean():.2f}" for each in found if "r2" in each)
+        lines.append([table.name, *means, fits])
+    header = [
+        "Outcome",
+        "Observed",
+        "No privacy",
+        "The default",
+        "`correction=0`",
+        "R² of the three",
+    ]
+    return markdown(header, lines)

@@ -89,6 +89,8 @@ class TableTrial:
         observed = np.eye(3)[held.y.astype(int)] if self.table.kind == "classes" else held.y
         predicted = np.reshape(predicted, observed.shape).astype(np.float64)
         found = {"predicted": predicted.mean(axis=0), "observed": observed.mean(axis=0)}
+        if self.table.kind == "cost":
+            found["r2"] = metrics.r2_score(held.y, predicted)
         if self.table.kind == "risk":
             found["auc"] = metrics.roc_auc_score(held.y, predicted)
             for name, rows in (

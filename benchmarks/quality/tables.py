@@ -78,6 +78,8 @@ FURTHER = (
 OTHER_OUTCOMES = (
     Table("RandHIE, by record", *_COST),
     Table("RandHIE, by person", *_COST, person="zper"),
+    Table("diamonds", "ggplot2::diamonds", lambda f: f.price, "price", "cost"),
+    Table("wages", "AER::CPS1988", lambda f: f.wage, "wage", "cost"),
     Table(
         "crashes, three classes",
         "DAAG::nassCDS",

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special
 
-from tf_idp import PrivacyError
+from tf_idp import PrivacyError, PrivacyWarning
 from tf_idp.correction.fitters import FITTERS
 from tf_idp.correction.outputs import Outputs
 from tf_idp.correction.sums import NoisySums
@@ -28,6 +28,17 @@ def test_true_risks_are_recovered(base, slope, offset):
     found = fitted("sigmoid", slope * logits + offset, rng.random(len(risks)) < risks)
     corrected = special.expit(found.slopes * (slope * logits + offset) + found.offsets)
     assert np.abs(corrected - risks).mean() < 0.1 * risks.mean()
+
+
+@pytest.mark.parametrize("offset", [-400, 40])
+def test_logits_from_unscaled_features_still_give_the_mean_risk(offset):
+    rng = np.random.default_rng(0)
+    scores, events = rng.normal(offset, 5, 30_000), rng.random(30_000) < 0.2
+    with pytest.warns(PrivacyWarning, match="Scale the features"):
+        found = fitted("sigmoid", scores, events)
+    assert special.expit(found.slopes * scores + found.offsets).mean() == pytest.approx(
+        0.2, rel=0.05
+    )
 
 
 def test_a_class_that_was_given_up_gets_its_share_back():

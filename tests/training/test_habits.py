@@ -161,6 +161,25 @@ def test_a_learning_rate_that_ends_before_the_plan_is_refused(rate):
     tf_idp.make_train_step(small_model(plan, learning_rate=whole), small_batches(plan))
 
 
+def test_a_callback_that_sets_the_rate_to_zero_is_named():
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch, rate: 0.0 if epoch else rate)
+    with pytest.warns(PrivacyWarning, match="set the learning rate to 0"):
+        trained(logistic(), "bce", EVENT, callbacks=[schedule])
+
+
+@pytest.mark.parametrize("labels", [EVENT + 1, 2 * EVENT - 1])
+def test_an_outcome_that_is_not_coded_as_0_and_1_is_refused(labels):
+    model = logistic()
+    with pytest.raises(PrivacyError, match="outside 0 to 1"):
+        trained(model, "binary_crossentropy", labels)
+    assert not any(model.optimizer.privacy_spent().values())
+
+
+def test_boolean_labels_take_boolean_class_weights():
+    model = trained(logistic(), "bce", EVENT > 0, class_weight={False: 1, True: 8})
+    assert np.mean(model(X)) > 1.5 * EVENT.mean()
+
+
 def test_a_moving_average_that_keeps_the_start_is_named():
     plan = small_plan()
     with pytest.warns(PrivacyWarning, match="93% of the final weights"):

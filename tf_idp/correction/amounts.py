@@ -5,28 +5,15 @@ residuals and the predictions. Where too few records stand out of their noise, n
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
+from tf_idp.correction.extents import SURE, extent
 from tf_idp.correction.outputs import Affine, Outputs
 from tf_idp.correction.sums import NoisySums
 from tf_idp.privacy.orders import Floats
 
-_POWERS = np.arange(-24, 48)
-# In standard deviations of its noise: a count that is no accident, and one that is none beside it.
-_SURE, _LIKELY = 5.0, 1.5
-_TAIL = 3.5  # So many standard deviations of records lie beyond a histogram's edge.
 _HEADROOM = 2.5  # Costs have a long tail. This weighs the part that is cut off against the noise.
-
-
-class _Extent(NamedTuple):
-    """Of the sizes of some values. All are 0 if no bin stood out."""
-
-    records: float
-    typical: float
-    edge: float
 
 
 def fit_amounts(outputs: Outputs, sums: NoisySums, share: float) -> Affine:
@@ -51,7 +38,7 @@ def _fit_line(outputs: Outputs, sums: NoisySums, share: float) -> tuple[float, f
         return bound * sums(outputs.mean(values / bound), part * share)[0]
 
     scores = outputs.scores
-    errors = _extent(outputs, outputs.targets - scores, sums, 0.15 * share)
+    errors = extent(outputs, outputs.targets - scores, sums, 0.15 * share)
     if not errors.records:
         return 1.0, 0.0
     bound = _HEADROOM * errors.edge
@@ -59,9 +46,9 @@ def _fit_line(outputs: Outputs, sums: NoisySums, share: float) -> tuple[float, f
     offset = total(outputs.targets - scores, bound, 0.1) / count
 
     slope, spread = 1.0, 0.0
-    if size := _extent(outputs, scores, sums, 0.04 * share).edge:
+    if size := extent(outputs, scores, sums, 0.04 * share).edge:
         centre = total(scores, 1.5 * size, 0.03) / count
-        spread = _extent(outputs, scores - centre, sums, 0.04 * share).typical
+        spread = extent(outputs, scores - centre, sums, 0.04 * share).typical
     if spread:
         # Least squares with a bounded instrument, drawn towards the slope 1 as the noise demands.
         features = np.clip((scores - centre) / spread, -1, 1)
@@ -78,33 +65,13 @@ def _fit_line(outputs: Outputs, sums: NoisySums, share: float) -> tuple[float, f
 
 def _fit_ratio(outputs: Outputs, sums: NoisySums, share: float) -> float:
     residuals = outputs.targets - outputs.scores
-    errors = _extent(outputs, residuals, sums, 0.15 * share)
-    size = _HEADROOM * _extent(outputs, outputs.scores, sums, 0.1 * share).edge
+    errors = extent(outputs, residuals, sums, 0.15 * share)
+    size = _HEADROOM * extent(outputs, outputs.scores, sums, 0.1 * share).edge
     if not (errors.records and size):
         return 1.0
     bound = _HEADROOM * errors.edge
     predicted = sums(outputs.mean(outputs.scores / size), 0.2 * share)[0]
     missing = sums(outputs.mean(residuals / bound), 0.55 * share)[0]
-    if predicted < _SURE * sums.noise(0.2 * share):
+    if predicted < SURE * sums.noise(0.2 * share):
         return 1.0
     return max(0.01, 1 + bound * missing / (size * predicted))
-
-
-def _extent(outputs: Outputs, values: Floats, sums: NoisySums, share: float) -> _Extent:
-    places = np.clip(np.frexp(np.abs(values) + 1e-30)[1] - _POWERS[0], 0, len(_POWERS) - 1)
-    rows = np.zeros((len(values), len(_POWERS)))
-    np.add.at(
-        rows, (np.arange(len(rows))[:, None, None], places), outputs.weights / values.shape[1]
-    )
-    counts, noise = sums(rows, share), sums.noise(share)
-    counts *= ndimage.binary_propagation(counts > _SURE * noise, mask=counts > _LIKELY * noise)
-    if not counts.any():
-        return _Extent(0.0, 0.0, 0.0)
-    # The last bins that were dropped are taken to hold as many as could go unseen.
-    count, beyond = counts.sum(), np.cumsum(counts[::-1]) + _LIKELY * noise
-    powers = _POWERS[::-1] - 1.0
-    edge = np.interp(_TAIL * noise, beyond + 1e-9 * noise * np.arange(len(beyond)), powers)
-    typical = np.interp(
-        count / 3, beyond - _LIKELY * noise + 1e-9 * noise * np.arange(len(beyond)), powers
-    )
-    return _Extent(float(count), 2.0**typical, 2.0 ** max(edge, typical))

@@ -7,16 +7,21 @@ signal the model is left nearly as it was.
 """
 
 import math
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
+from tf_idp.correction.extents import extent
 from tf_idp.correction.outputs import Affine, Outputs
 from tf_idp.correction.sums import NoisySums
+from tf_idp.privacy.errors import PrivacyWarning
 from tf_idp.privacy.orders import Floats
 
 _ROUNDS = 16
+_SIZING_SHARE = 0.04
+_OUT_OF_REACH, _IN_REACH = 16.0, 2.0  # Sizes of logits, for the rounds' bounded steps.
 _CENTRING_ROUNDS = 2  # The slope waits until it is known around which logit to turn.
 _WIDTH = 1.5  # Logits further than this from their centre all weigh the same on the slope.
 _OFFSET_PRIOR, _SLOPE_PRIOR = 0.7, 0.5  # Standard deviations, of a logit and of the log slope.
@@ -38,7 +43,8 @@ class _Newton(NamedTuple):
 
 def fit_risks(outputs: Outputs, sums: NoisySums, share: float, *, softmax: bool) -> Affine:
     """One slope, and an offset for each unit. It spends `share` of the correction's budget."""
-    units = outputs.scores.shape[-1]
+    slope = _first_slope(outputs, sums, _SIZING_SHARE * share, softmax)
+    units, share = outputs.scores.shape[-1], (1 - _SIZING_SHARE) * share
     # The largest norm of one record's residuals, and the largest product with its features.
     reach, slope_reach = (math.sqrt(2), 2) if softmax else (math.sqrt(units), units)
     offset_scale, curvature_scale = _OFFSET_PART / reach, _CURVATURE_PART / reach
@@ -48,7 +54,7 @@ def fit_risks(outputs: Outputs, sums: NoisySums, share: float, *, softmax: bool)
     # Raising one offset of a softmax lowers the other classes, so their steps add up.
     coupling = units / (units - 1) if softmax else 1.0
 
-    slope, offsets, centre = 1.0, np.zeros(units), np.zeros(units)
+    offsets, centre = np.zeros(units), np.zeros(units)
     by_offset = _Filter(np.full(units, _OFFSET_PRIOR**2), _LONGEST_OFFSET_STEP)
     by_slope = _Filter(np.full(1, _SLOPE_PRIOR**2), _LONGEST_SLOPE_STEP, _SLOPE_TRUST)
     for done in range(_ROUNDS):
@@ -67,6 +73,23 @@ def fit_risks(outputs: Outputs, sums: NoisySums, share: float, *, softmax: bool)
         pull = seen.cross_curvature / np.maximum(by_offset.curvature, 2 * noise.cross_curvature)
         centre += step + _WIDTH * np.clip(pull, -1, 1) / math.sqrt(done + 1)
     return Affine(np.full(units, slope), offsets)
+
+
+def _first_slope(outputs: Outputs, sums: NoisySums, share: float, softmax: bool) -> float:
+    """Brings logits that are absurdly large within the reach of the rounds."""
+    scores = outputs.scores
+    if softmax:
+        scores = np.broadcast_to(scores.std(axis=-1, keepdims=True), scores.shape)
+    if (size := extent(outputs, scores, sums, share).typical) <= _OUT_OF_REACH:
+        return 1.0
+    warnings.warn(
+        f"Training ended with logits of about {size:.0f}. They were corrected, but the model "
+        "probably ranks badly. Scale the features to about 1, by public values or with "
+        "tf_idp.noisy_normalization, or lower the learning rate.",
+        PrivacyWarning,
+        stacklevel=2,
+    )
+    return _IN_REACH / size
 
 
 def _terms(outputs: Outputs, logits: Floats, centre: Floats, softmax: bool) -> _Newton:
@@ -106,8 +129,8 @@ class _Filter:
         # Far from the root the curvature vanishes, and a gradient that stands out of the noise,
         # now or over the last rounds, tells that the way is longer than it seemed.
         self._drift += (gradient - self._drift) / 3
-        lasting = (np.abs(self._drift) - 1.25 * noise) * (self._drift * gradient > 0)
-        clear = np.maximum(np.maximum(np.abs(gradient) - 3 * noise, lasting), 0)
+        lasting = (np.abs(self._drift) - 1.5 * noise) * (self._drift * gradient > 0)
+        clear = np.maximum(np.maximum(np.abs(gradient) - 3.5 * noise, lasting), 0)
         rate = np.maximum(np.maximum(self.curvature, clear / self._longest), 1e-9)
         variance = np.maximum(self._variance, (clear / rate) ** 2)
         gain = variance * rate / (variance * rate**2 + noise**2)

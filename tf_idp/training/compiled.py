@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_idp.mechanism import randomness
-from tf_idp.training import checks
+from tf_idp.training import checks, label_scale
 from tf_idp.training.examples import Example
 from tf_idp.training.feed import Batch, Piece
 from tf_idp.training.fitness import Fitness, Limits
@@ -35,7 +35,8 @@ def checked_paths(
 ) -> tuple[list[tuple[Forward, paths.Choice]], Limits]:
     """Builds and checks the model, and chooses how each device gets its per-record gradients."""
     numbers = range(len(replicas.devices)) if isinstance(replicas, Mirrored) else [None]
-    forwards = [Forward(model, number) for number in numbers]
+    unit = label_scale.unit_variable(model, optimizer)
+    forwards = [Forward(model, number, unit=unit) for number in numbers]
     try:
         with replicas.scope():
             forwards[0].build(spec)
@@ -98,7 +99,7 @@ class CompiledStep:
             xla=bool(model.jit_compile),
         )
         self.key = self.key_of(model, spec)
-        self.logs = TrainingLogs(model)
+        self.logs = TrainingLogs(model, chosen[0][0].unit)
         # Run eagerly, `tf.vectorized_map` would trace the model again at every step.
         self.step = tf.function(whole, jit_compile=bool(model.jit_compile), autograph=False)
         self._piecewise = functools.partial(PiecewiseStep, steps, replicas, self.logs, apply)

@@ -7,6 +7,12 @@ through one `NoisySums`, with the plan's noise and each unit's own clip norm, an
 each charge of that step. Large data is first thinned by Poisson sampling at a public rate, which
 can only add privacy. Each unit is on one worker; the workers' sums are added up, with the chief's
 noise once, and all of them fit the same numbers from that total.
+
+Claim: `measure` is the sampled Gaussian mechanism that the plan charges for its first step.
+
+Argument: it draws one Poisson sample at that step's rates, and gives it to one `NoisySums` with
+that step's noise and clip norms, all divided by one public number. The step's gradient is made with
+clip norms of 0, so no record adds to it.
 """
 
 import functools
@@ -18,7 +24,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_idp.correction.outputs import Outputs
+from tf_idp.correction.outputs import Affine, Outputs
+from tf_idp.correction.scales import find_scale
 from tf_idp.correction.sums import NoisySums
 from tf_idp.mechanism import mapping, randomness
 from tf_idp.mechanism.columns import progress
@@ -27,7 +34,7 @@ from tf_idp.mechanism.randomness import Entropy, Purpose, Stream
 from tf_idp.mechanism.sampling import Indices
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.privacy.orders import Floats
-from tf_idp.training import heads
+from tf_idp.training import heads, label_scale
 from tf_idp.training.drawing import Drawer
 from tf_idp.training.examples import PUBLIC_RANDOMNESS, Example, raw_writes, unpack
 from tf_idp.training.replicas import Replicas
@@ -38,7 +45,11 @@ _CHUNK = 512
 
 
 class Corrector:
-    """Making one reads no record, and says at once if an output cannot be corrected."""
+    """Making one reads no record, and says at once if an output cannot be corrected.
+
+    Attributes:
+        scaled_head: The output that is trained in its labels' unit, if there is one.
+    """
 
     def __init__(
         self,
@@ -51,26 +62,56 @@ class Corrector:
         self._model, self._spec, self._drawer = model, spec, drawer
         self._entropy, self._replicas, self._plan = entropy, replicas, model.optimizer.plan
         self._reasons: list[str] = []
-        self._read: Any = _reader(model, spec) if self._heads() else None
+        found = self._heads()
+        self._read: Any = _reader(model, spec) if found else None
+        self.scaled_head = label_scale.scaled_head(model, found, spec)
+        if self.scaled_head:
+            drawer.idle_step = 0
+        else:  # A checkpoint may have brought the unit of another model.
+            model.optimizer._workshop.unit.assign(1.0)
+
+    def measure(self, step: int) -> None:
+        """Precedes each step. It spends the idle one on finding the unit of the labels."""
+        if step != self._drawer.idle_step or not (head := self.scaled_head):
+            return
+        first, groups = self._plan.phases[0], self._plan.groups
+        rates, norms = (
+            np.array([each[name] for name in groups])
+            for each in (first.sample_rates, first.clip_norms)
+        )
+        shares = rates * [group.size for group in groups.values()]
+        usual = np.average(norms[rates > 0], weights=shares[rates > 0]) if shares.any() else 0.0
+        if 0 < usual < np.inf:
+            (seen,), sums = self._open(step, [head], rates, norms / usual, first.noise_std / usual)
+            found = find_scale(seen, sums)
+            head.fold(Affine(np.full_like(head.scale, found.slope), np.zeros_like(head.scale)))
+            self._model.optimizer._workshop.unit.assign(found.unit)
 
     def run(self, step: int) -> None:
         """Follows the plan's last step, whose number is `step`."""
         # Asked again, since a branch whose weights started at zero shows only now.
         if self._read is None or not (found := self._heads()):
             return
-        plan, stream = self._plan, functools.partial(self._entropy.stream, step)
+        plan, correction = self._plan, self._plan.correction
         most = min(_MOST_UNITS, _MOST_NUMBERS / sum(head.numbers for head in found))
         rate = min(1.0, most / sum(group.size for group in plan.groups.values()))
-        sampling = stream(Purpose.CORRECTION_SAMPLING)
-        clip_norms = np.array([plan.correction.clip_norms[name] for name in plan.groups])
-        # A group that is left out is not even read, lest one of its records raise an error.
-        records, owners, groups = self._drawer.sample(rate * (clip_norms > 0), sampling)
-        outputs = self._outputs(found, records, sampling)
-        release = functools.partial(self._noisy_total, stream(Purpose.CORRECTION_NOISE))
-        sums = NoisySums(owners, clip_norms[groups], plan.correction.noise_std, release)
+        clip_norms = np.array([correction.clip_norms[name] for name in plan.groups])
+        outputs, sums = self._open(step, found, rate, clip_norms, correction.noise_std)
         fitters = self._model.optimizer._workshop.fitters
         for head, each in zip(found, outputs, strict=True):
             head.fold(fitters[head.link](each, sums, 1 / len(found)))
+
+    def _open(
+        self, step: int, found: Sequence[heads.Head], rates: Any, norms: Floats, noise_std: float
+    ) -> tuple[list[Outputs], NoisySums]:
+        """The outputs on a Poisson sample, and the only way for them to be released."""
+        stream = functools.partial(self._entropy.stream, step)
+        sampling = stream(Purpose.CORRECTION_SAMPLING)
+        # A group that is left out is not even read, lest one of its records raise an error.
+        records, owners, groups = self._drawer.sample(rates * (norms > 0), sampling)
+        outputs = self._outputs(found, records, sampling)
+        release = functools.partial(self._noisy_total, stream(Purpose.CORRECTION_NOISE))
+        return outputs, NoisySums(owners, norms[groups], noise_std, release)
 
     def _heads(self) -> list[heads.Head]:
         found, reasons = heads.find_heads(self._model, self._spec)

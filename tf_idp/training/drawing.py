@@ -26,7 +26,13 @@ _HELD_BYTES = 2**26  # Of a batch's examples. The rest are made when they are ne
 
 
 class Drawer:
-    """`most` is the largest physical batch, and `numbers` how many are noised."""
+    """`most` is the largest physical batch, and `numbers` how many are noised.
+
+    Attributes:
+        idle_step: A step whose budget goes elsewhere. All of its clip norms are 0.
+    """
+
+    idle_step: int | None = None
 
     def __init__(
         self,
@@ -75,6 +81,8 @@ class Drawer:
             counts = self._people.records.counts[units].astype(np.int64)
             seats = seating.seat_people(counts, self.physical_size, stream)
         clip_norms = self._clip_norms[phase][groups]
+        if step == self.idle_step:
+            clip_norms = np.zeros_like(clip_norms)
         # Free slots, of owner -1, repeat the last unit, so that they hold valid input.
         records = units[seats.owners] if len(units) else np.zeros_like(seats.owners)
         if self._people is not None and len(units):

@@ -115,11 +115,12 @@ class ExampleMaker:
                 "class_weight needs examples (x, y) with a single y and no sample weights. "
                 "Otherwise multiply the class weights into the sample weights."
             )
+        labels = (int(each) if isinstance(each, bool | np.bool_) else each for each in class_weight)
         return {
             arguments.count("A key of class_weight", label, least=0): arguments.non_negative(
                 f"class_weight[{label}]", weight
             )
-            for label, weight in class_weight.items()
+            for label, weight in zip(labels, class_weight.values(), strict=True)
         }
 
 

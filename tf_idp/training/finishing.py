@@ -1,10 +1,13 @@
-"""What a plan's last step does beyond the others. Only the correction reads any record."""
+"""What a plan's first and last steps do beyond the others. Only `Corrector` reads any record."""
+
+import contextlib
+from collections.abc import Iterator
 
 import keras
 import tensorflow as tf
 
 from tf_idp.mechanism.randomness import Entropy
-from tf_idp.training import averaging
+from tf_idp.training import averaging, label_scale
 from tf_idp.training.correcting import Corrector
 from tf_idp.training.drawing import Drawer
 from tf_idp.training.examples import Example
@@ -42,11 +45,19 @@ class Finisher:
         if self._average:
             self._average.reset()
 
-    def after(self, step: int) -> None:
-        """Follows the step with this number, which has been charged and taken."""
+    @contextlib.contextmanager
+    def around(self, step: int) -> Iterator[None]:
+        """Encloses the update of the step with this number, which has been charged."""
         is_last = step == self._plan.steps - 1
-        if is_last:
-            self._apply_accumulated()
+        if self._corrector:
+            self._corrector.measure(step)
+        with label_scale.in_unit(self._model, getattr(self._corrector, "scaled_head", None)):
+            yield
+            if is_last:
+                self._apply_accumulated()
+        self._after(step, is_last)
+
+    def _after(self, step: int, is_last: bool) -> None:
         if self._average and step in self._snapshots:
             if step == self._snapshots[-1]:  # It may hold another run's, from a checkpoint.
                 self._average.reset()

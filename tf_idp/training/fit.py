@@ -14,7 +14,7 @@ from tf_idp.privacy import arguments
 from tf_idp.privacy.account import Account
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.privacy.plan import Plan
-from tf_idp.training import backups, lineage, team
+from tf_idp.training import backups, learning_rates, lineage, team
 from tf_idp.training.batches import PoissonBatches
 from tf_idp.training.callbacks import check_callbacks
 from tf_idp.training.loop import Loop, private_optimizer
@@ -185,6 +185,8 @@ class _Pace(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self.steps_left <= 0:
             raise StopIteration  # Keras's signal for the end of an epoch's data.
+        if batch == 0:
+            learning_rates.warn_if_zero(self.model.optimizer)
 
     def run_steps(self, _: Any) -> dict[str, Any]:
         logs = self._loop.step()

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tf_idp.mechanism import hardware
 from tf_idp.training.examples import Example
 from tf_idp.training.gradients.paths import PerRecord
+from tf_idp.training.heads import has_own_loss
 from tf_idp.training.layers import all_layers
 
 
@@ -21,10 +22,12 @@ class Limits(NamedTuple):
     Attributes:
         magnitude: The largest number that is finite in every layer's type.
         classes: The fewest classes among the losses that take class ids; `None` without any.
+        is_binary: Whether its one loss is the binary cross-entropy.
     """
 
     magnitude: float
     classes: int | None
+    is_binary: bool
 
     @classmethod
     def of(cls, model: keras.Model, traced: Any) -> "Limits":
@@ -35,7 +38,13 @@ class Limits(NamedTuple):
             for op in traced.graph.get_operations()
             if op.type == "SparseSoftmaxCrossEntropyWithLogits"
         ]
-        return cls(float((tf.float16 if is_half else tf.float32).max), min(widths, default=None))
+        loss = keras.losses.get(model.loss) if isinstance(model.loss, str) else model.loss
+        is_binary = (
+            loss is keras.losses.binary_crossentropy
+            or type(loss) is keras.losses.BinaryCrossentropy
+        )
+        magnitude = float((tf.float16 if is_half else tf.float32).max)
+        return cls(magnitude, min(widths, default=None), is_binary and not has_own_loss(model))
 
 
 class Fitness:

@@ -36,6 +36,7 @@ class Forward:
         replica: Under a strategy, the local replica whose copy of the weights is read.
         written: Paths of the variables that the model tried to change. No change takes effect.
         penalized: The `id`s of the weights whose penalty the loss asked for.
+        unit: The variable by which a step divides the labels, if any. See `label_scale`.
         has_gradient: Whether `traced` found a differentiable path from a weight to the loss.
     """
 
@@ -43,6 +44,7 @@ class Forward:
     replica: int | None = None
     written: set[str] = dataclasses.field(default_factory=set)
     penalized: set[int] = dataclasses.field(default_factory=set)
+    unit: Any = None
     has_gradient: bool = False
 
     def own(self, variable: Any) -> tf.Variable:
@@ -156,6 +158,8 @@ class Forward:
 
     def _outcome(self, scope: RecordScope, example: Example, predictions: Any) -> Outcome:
         x, y, sample_weight = unpack(example)
+        if self.unit is not None:
+            y = tf.nest.map_structure(lambda each: scaled(each, 1 / self.own(self.unit)), y)
         loss = self._loss(x, y, predictions, sample_weight)
         additive = [each for each in self._additive_variables() if id(each) in scope.written]
         tracked = {id(each): scope.get_current_value(each) for each in additive}
@@ -209,6 +213,14 @@ class _Absent(keras.regularizers.Regularizer):
     def __call__(self, weight: tf.Tensor | None) -> tf.Tensor:
         self._asked.add(self._key)
         return tf.zeros([], keras.config.floatx())
+
+
+def scaled(values: Any, factor: tf.Tensor) -> Any:
+    """In float32 at least, which holds what a narrower type could not."""
+    if values is None or values.dtype == tf.string:
+        return values
+    dtype = tf.float64 if values.dtype == tf.float64 else tf.float32
+    return tf.cast(values, dtype) * tf.cast(factor, dtype)
 
 
 def detached(predictions: Any) -> list[dict[str, tf.Tensor]]:

@@ -97,9 +97,13 @@ class Head:
             weight.assign(value.astype(weight.dtype))
 
 
+def has_own_loss(model: keras.Model) -> bool:
+    return getattr(model.compute_loss, "__func__", None) is not keras.Model.compute_loss
+
+
 def find_heads(model: keras.Model, spec: Example) -> tuple[list[Head], list[str]]:
     """The outputs that can be corrected, and for each of the others the reason why not."""
-    if getattr(model.compute_loss, "__func__", None) is not keras.Model.compute_loss:
+    if has_own_loss(model):
         return [], ["the model has a compute_loss of its own"]
     try:
         return _probed_heads(model, spec)
@@ -176,7 +180,8 @@ def _head(model: keras.Model, x: Any, index: int, output: Any, label: Any, loss:
                     return Head(index, layer, link, own, numbers, *line)
     return (
         "an output does not come from one trainable Dense or convolution layer with a bias, "
-        f"through {' or '.join(links)}"
+        f"through {' or '.join(links)} (check that the last activation suits the loss and its "
+        "from_logits)"
     )
 
 

@@ -60,6 +60,19 @@ def derived(optimizer: Any, plan: Plan) -> float | None:
     return next((factor * normalized * damping for factor in factors), None)
 
 
+def warn_if_zero(optimizer: Any) -> None:
+    """For a rate that a callback sets, which cannot be known before the run."""
+    rate = optimizer._learning_rate
+    is_paid = any(map(is_protected, optimizer.plan.groups.values()))
+    if is_paid and isinstance(rate, keras.Variable) and rate.numpy() == 0:
+        warnings.warn(
+            "A callback has set the learning rate to 0, so this epoch's steps are paid for and do "
+            "not reach the weights. Keep the rate above 0 until the plan ends.",
+            PrivacyWarning,
+            stacklevel=2,
+        )
+
+
 def check(optimizer: Any, plan: Plan, done: int) -> None:
     """Raises or warns if steps after the first `done` would be paid for and leave no trace."""
     if not any(map(is_protected, plan.groups.values())):

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_idp.training.examples import unpack
 from tf_idp.training.feed import Piece
-from tf_idp.training.forward import Outcome
+from tf_idp.training.forward import Outcome, scaled
 
 
 class Tally(NamedTuple):
@@ -29,8 +29,9 @@ class Tally(NamedTuple):
 
 
 class TrainingLogs:
-    def __init__(self, model: keras.Model) -> None:
-        self._model = model
+    def __init__(self, model: keras.Model, unit: Any = None) -> None:
+        """`unit` is as in `Forward`. The logs are in the labels' own unit again."""
+        self._model, self._unit = model, unit
         self.variables = list({id(v): v for m in model.metrics for v in m.variables}.values())
 
     def empty(self) -> Tally:
@@ -57,6 +58,11 @@ class TrainingLogs:
         )
         x, y, sample_weight = unpack(examples)
         predictions = tf.nest.map_structure(lambda values: values[:, 0], outcome.predictions)
+        losses = outcome.loss + tf.cast(penalty, outcome.loss.dtype)
+        if self._unit is not None:
+            unit = tf.convert_to_tensor(self._unit)
+            predictions = tf.nest.map_structure(lambda each: scaled(each, unit), predictions)
+            losses = scaled(losses, unit**2)
         for index, mask in outcome.masks.items():
             tf.nest.flatten(predictions)[index]._keras_mask = mask[:, 0]
 
@@ -64,7 +70,6 @@ class TrainingLogs:
             for variable in self.variables:
                 if id(variable) in outcome.tracked:
                     variable.assign_add(tf.reduce_sum(outcome.tracked[id(variable)], axis=0))
-            losses = outcome.loss + tf.cast(penalty, outcome.loss.dtype)
             for metric in [each for each in self._model.metrics if each.name == "loss"][:1]:
                 metric.update_state(losses)
             logs = self._model.compute_metrics(x, y, predictions, sample_weight=sample_weight)

@@ -153,8 +153,8 @@ class Loop:
         settings = self._settings[batch.phase]
         run = self._compiled.prepared(batch, settings, by_person=self._unit == "person")
         self.account.charge(batch.step, seeded=entropy.seed is not None, secure=entropy.secure)
-        self._tally = run(self._tally)
-        self.finisher.after(batch.step)
+        with self.finisher.around(batch.step):
+            self._tally = run(self._tally)
 
     def _next_batch(self) -> Batch:
         step, stop = self.account.run.steps, self.account.plan.steps

@@ -35,6 +35,7 @@ class _Workshop:
         self.input_spec: Any = None
         self.has_read_ledger = False  # Of the checkpoint that is being loaded.
         self.average: WeightAverage | None = None
+        self.unit: Any = None  # A variable: see `label_scale`.
         self.fitters = FITTERS  # An audit puts its attacker in their place.
         self.has_warned_of_pause = False
         self.is_correcting = False  # It stays true after an error or an interrupt.
@@ -105,6 +106,8 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         self._public_layers = _names(public_layers)
         self._entropy = _checked_entropy(seed, secure_randomness)
         self._workshop = _Workshop()
+        if plan.correction:
+            self._workshop.unit = self.add_variable((), "ones", "float32", name="label_unit")
 
     @property
     def plan(self) -> Plan:

@@ -8,7 +8,7 @@ value, row, count or group.
 import dataclasses
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -107,6 +107,8 @@ def _scan(
                 "Some sample weights are negative, missing or infinite. Give each record a finite "
                 "weight of at least 0."
             )
+        if fitness.limits.is_binary:
+            _refuse_other_than_risks(examples[1], weights)
         suspects = suspect_rows(examples, fitness.limits)
         has_suspects |= bool(len(suspects))
         if len(unfit := fitness.unfit(examples, suspects)):
@@ -116,6 +118,19 @@ def _scan(
                 f"their budget is spent. The first ones found show this:{lines}"
             )
     return Screening(largest, has_suspects)
+
+
+def _refuse_other_than_risks(labels: Any, weights: Sequence[NDArray[Any]]) -> None:
+    """Only for one label a record, since a sequence may have any number where it is masked."""
+    if not tf.is_tensor(labels) or labels.shape[1:].num_elements() != 1:
+        return
+    values = np.ravel(tf.cast(labels, tf.float64))
+    is_outside = np.isfinite(values) & ((values < 0) | (values > 1))
+    if np.any(is_outside & (np.ravel(weights[0]) > 0 if weights else True)):
+        raise UnfitRecordsError(
+            "Some labels are outside 0 to 1, which the binary cross-entropy cannot learn. Code the "
+            "outcome as 0 and 1."
+        )
 
 
 def _examples(

@@ -1,0 +1,74 @@
+"""Trains a regression in the unit of its labels, such as dollars, whatever that is.
+
+A clipped step has the same length at any scale, so a plan's few steps cannot reach large labels.
+The first step therefore measures their size in place of a gradient (`Corrector.measure`). Every
+step then sees the labels and the last layer divided by that unit. Between steps the layer is whole
+again, so callbacks, validation and checkpoints get the model that the user expects.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_idp.training import heads
+from tf_idp.training.checks import synthetic
+from tf_idp.training.examples import Example, unpack
+
+_LEAST_STEPS = 10  # A shorter plan cannot spare one.
+
+
+def unit_variable(model: keras.Model, optimizer: Any) -> Any:
+    """The optimizer's variable that holds the unit, or `None` if this model can have none."""
+    loss = model.loss
+    while isinstance(loss, list | tuple | dict) and len(loss) == 1:
+        loss = keras.tree.flatten(loss)[0]
+    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+    is_squared = (
+        loss is keras.losses.mean_squared_error or type(loss) is keras.losses.MeanSquaredError
+    )
+    if not is_squared or heads.has_own_loss(model) or optimizer.plan.steps < _LEAST_STEPS:
+        return None
+    if optimizer.use_ema:  # Keras would keep its moving average in the wrong unit.
+        return None
+    return optimizer._workshop.unit
+
+
+def scaled_head(
+    model: keras.Model, found: Sequence[heads.Head], spec: Example
+) -> heads.Head | None:
+    """The model's one output, if it is an amount that is in proportion to its layer's weights."""
+    if unit_variable(model, model.optimizer) is None or len(found) != 1:
+        return None
+    (head,), rng = found, np.random.default_rng(0)
+    if head.link not in ("linear", "relu") or not np.allclose(head.scale, 1, atol=0.05):
+        return None  # A `Rescaling` after the layer shows that the user has chosen a unit.
+    # Other weights are made up, since a branch that starts at zero would not show.
+    own = id(head.layer.kernel), id(head.layer.bias)
+    values = [
+        (each, tf.constant(rng.uniform(0, 0.1, each.shape) * (id(each) not in own), each.dtype))
+        for each in model.trainable_weights
+    ]
+    x = tf.nest.map_structure(lambda each: synthetic(each, 3, rng), spec[0])
+    with keras.StatelessScope(values):
+        output, *others = tf.nest.flatten(heads.predict(model, unpack((x,))[0]))
+    return None if others or np.any(np.abs(tf.cast(output, tf.float64)) > 0) else head
+
+
+@contextlib.contextmanager
+def in_unit(model: keras.Model, head: heads.Head | None) -> Iterator[None]:
+    """Divides the head's weights by the unit, for the time of a step."""
+    if head is None or (unit := float(model.optimizer._workshop.unit.numpy())) == 1:
+        yield
+        return
+    weights = head.layer.kernel, head.layer.bias
+    for each in weights:
+        each.assign(each / unit)
+    try:
+        yield
+    finally:
+        for each in weights:
+            each.assign(each * unit)
