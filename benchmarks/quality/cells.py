@@ -19,12 +19,11 @@ METHODS = {
     "corrected": "Uniform, corrected",
     "default": "The default",
     "default=0": "The default, balance=0",
-    "default=1": "The default, balance=1",
     "sample" + STEEP: "Sample, steep tail",
 }
 
 _EXTRAS = {
-    "half": [("default", True), ("default=1", False), ("sample" + STEEP, True)],
+    "half": [("default", True), ("sample" + STEEP, True)],
     "random": [("default=0", False)],
 }
 
@@ -74,10 +73,11 @@ def _mean(by_class: Any, classes: Sequence[int] | None) -> float:
 
 
 def all_cells() -> Iterator[Cell]:
-    """Every method on the first task, and the default against uniform on all."""
+    """Every method on the first task, and the default against uniform on the others."""
     for task in TASKS:
         methods = list(METHODS)[:6] if task is TASKS[0] else ["uniform", "scale", "balanced"]
         pairs = [(method, ino) for method in methods for ino in (False, True)]
         pairs = pairs[:1] if task.is_check else pairs
-        pairs += [("corrected", False), ("default", False), *_EXTRAS.get(task.name, [])]
+        if task.name != "published":  # It is there to compare with the paper's methods.
+            pairs += [("corrected", False), ("default", False), *_EXTRAS.get(task.name, [])]
         yield from (Cell(task, *pair) for pair in pairs)

@@ -12,7 +12,7 @@ import tf_idp
 from tests.helpers import flat_weights
 from tests.training.test_correction import TIER, N, X, corrected_plan, stack
 from tf_idp import Correction, Group, IndividualizedDPKerasSGD, Phase, Plan, PoissonBatches
-from tf_idp.correction.scales import Scale
+from tf_idp.correction.scales import Scale, find_scale
 
 Y = 5 + X[:, 0] - X[:, 1] + 0.3 * np.random.default_rng(1).normal(size=N)
 PLAN = corrected_plan(60)
@@ -66,13 +66,46 @@ def test_a_resumed_run_keeps_its_unit(tmp_path):
     np.testing.assert_allclose(flat_weights(resumed), flat_weights(whole), rtol=1e-5)
 
 
+def test_a_new_optimizer_measures_again_with_its_own_steps_noise(monkeypatch):
+    noises = []
+
+    def noted(outputs, sums):
+        noises.append(sums.noise(1.0) / sums._clip_norms.max())
+        return find_scale(outputs, sums)
+
+    monkeypatch.setattr("tf_idp.training.correcting.find_scale", noted)
+    model = compiled()
+    with pytest.warns(tf_idp.PrivacyWarning, match="not corrected yet"):
+        fit(model, 1e4 * Y, epochs=4)
+    model.compile(IndividualizedDPKerasSGD(PLAN), "mse")
+    fit(model, 1e4 * Y)
+    assert noises == pytest.approx([p.noise_std / p.clip_norms["relaxed"] for p in PLAN.phases])
+    assert r2_score(1e4 * Y, model(X)) > 0.8
+
+
+def test_an_interrupted_step_leaves_the_layer_whole(monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    model = compiled()
+    step = tf_idp.make_train_step(model, PoissonBatches((X, 1e4 * Y), PLAN, TIER))
+    step()
+    before = flat_weights(model)
+    monkeypatch.setattr(
+        model.optimizer._workshop.compiled, "prepared", lambda *_, **__: interrupted
+    )
+    with pytest.raises(KeyboardInterrupt):
+        step()
+    np.testing.assert_array_equal(flat_weights(model), before)
+
+
 def test_a_branch_that_starts_at_zero_keeps_the_model_in_one_unit():
     x = keras.Input((3,))
     late = layers.Dense(1, kernel_initializer="zeros", use_bias=False)(x)
     model = keras.Model(x, layers.Add()([late, layers.Dense(1)(x)]))
     model.compile(IndividualizedDPKerasSGD(PLAN), "mse")
     tf_idp.make_train_step(model, PoissonBatches((X, 1e4 * Y), PLAN, TIER))()
-    assert model.optimizer._workshop.unit.numpy() == 1
+    assert model.optimizer._workshop.found_unit.numpy() == 0
 
 
 def first_step(monkeypatch, attack, y, rates, noise_std):

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import warnings
 from typing import NamedTuple
 
 from tf_idp.correction.extents import extent
 from tf_idp.correction.outputs import Outputs
 from tf_idp.correction.sums import NoisySums
+from tf_idp.privacy.errors import PrivacyWarning
 from tf_idp.privacy.orders import Floats
 
 _NEAR = 4.0  # Sizes within this factor of each other are left as they are.
@@ -33,6 +35,12 @@ def find_scale(outputs: Outputs, sums: NoisySums) -> Scale:
 
     labels, scores = size(outputs.targets, 0.7), size(outputs.scores, 0.3)
     if not labels:
+        warnings.warn(
+            "The size of the labels was lost in one step's noise, so they are taken to be of about "
+            "1. If they are not, divide them by a public constant, or plan larger batches.",
+            PrivacyWarning,
+            stacklevel=2,
+        )
         return Scale()
     unit = 1.0 if 1 / _NEAR <= labels <= _NEAR else 2.0 ** math.floor(math.log2(labels))
     return Scale(unit, labels / scores if scores > _NEAR * labels else 1.0)

@@ -8,7 +8,7 @@ each charge of that step. Large data is first thinned by Poisson sampling at a p
 can only add privacy. Each unit is on one worker; the workers' sums are added up, with the chief's
 noise once, and all of them fit the same numbers from that total.
 
-Claim: `measure` is the sampled Gaussian mechanism that the plan charges for its first step.
+Claim: `measure` is the sampled Gaussian mechanism that the plan charges for the idle step.
 
 Argument: it draws one Poisson sample at that step's rates, and gives it to one `NoisySums` with
 that step's noise and clip norms, all divided by one public number. The step's gradient is made with
@@ -25,7 +25,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_idp.correction.outputs import Affine, Outputs
-from tf_idp.correction.scales import find_scale
+from tf_idp.correction.scales import Scale, find_scale
 from tf_idp.correction.sums import NoisySums
 from tf_idp.mechanism import mapping, randomness
 from tf_idp.mechanism.columns import progress
@@ -34,6 +34,7 @@ from tf_idp.mechanism.randomness import Entropy, Purpose, Stream
 from tf_idp.mechanism.sampling import Indices
 from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.privacy.orders import Floats
+from tf_idp.privacy.plan import Phase
 from tf_idp.training import heads, label_scale
 from tf_idp.training.drawing import Drawer
 from tf_idp.training.examples import PUBLIC_RANDOMNESS, Example, raw_writes, unpack
@@ -65,27 +66,32 @@ class Corrector:
         found = self._heads()
         self._read: Any = _reader(model, spec) if found else None
         self.scaled_head = label_scale.scaled_head(model, found, spec)
-        if self.scaled_head:
-            drawer.idle_step = 0
-        else:  # A checkpoint may have brought the unit of another model.
-            model.optimizer._workshop.unit.assign(1.0)
 
-    def measure(self, step: int) -> None:
-        """Precedes each step. It spends the idle one on finding the unit of the labels."""
+    def start_at(self, step: int) -> None:
+        """Sets this step, which is not drawn yet, aside for `measure` if the unit is unknown.
+
+        That is the plan's first step, or the first of a new optimizer that takes the run over.
+        """
+        is_unknown = step == 0 or not self._model.optimizer._workshop.found_unit.numpy()
+        is_needed = self.scaled_head and is_unknown and step < self._plan.steps - 1
+        self._drawer.idle_step = step if is_needed else None
+
+    def measure(self, step: int, phase: Phase) -> None:
+        """Precedes each step, which is of this phase, and spends the idle one."""
         if step != self._drawer.idle_step or not (head := self.scaled_head):
             return
-        first, groups = self._plan.phases[0], self._plan.groups
+        groups, found = self._plan.groups, Scale()
         rates, norms = (
             np.array([each[name] for name in groups])
-            for each in (first.sample_rates, first.clip_norms)
+            for each in (phase.sample_rates, phase.clip_norms)
         )
         shares = rates * [group.size for group in groups.values()]
         usual = np.average(norms[rates > 0], weights=shares[rates > 0]) if shares.any() else 0.0
         if 0 < usual < np.inf:
-            (seen,), sums = self._open(step, [head], rates, norms / usual, first.noise_std / usual)
+            (seen,), sums = self._open(step, [head], rates, norms / usual, phase.noise_std / usual)
             found = find_scale(seen, sums)
-            head.fold(Affine(np.full_like(head.scale, found.slope), np.zeros_like(head.scale)))
-            self._model.optimizer._workshop.unit.assign(found.unit)
+        head.fold(Affine(np.full_like(head.scale, found.slope), np.zeros_like(head.scale)))
+        self._model.optimizer._workshop.found_unit.assign(found.unit)
 
     def run(self, step: int) -> None:
         """Follows the plan's last step, whose number is `step`."""

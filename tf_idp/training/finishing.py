@@ -1,7 +1,8 @@
 """What a plan's first and last steps do beyond the others. Only `Corrector` reads any record."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -34,10 +35,18 @@ class Finisher:
         self._average = model.optimizer._workshop.average
         self._snapshots = averaging.snapshots(self._plan, model.trainable_weights)
         self._corrector = None
+        self._divided: Callable[[], Any] = contextlib.nullcontext
         if self._plan.correction:
             self._corrector = Corrector(model, spec, drawer, entropy, replicas)
+            if head := self._corrector.scaled_head:
+                self._divided = label_scale.Divider(self._optimizer, head).divided
         self.closing_step = self._plan.steps - averaging.closing_steps(self._plan)
         self.was_cut_short = False
+
+    def start_at(self, step: int) -> None:
+        """Precedes the drawing of batches from the step with this number on."""
+        if self._corrector:
+            self._corrector.start_at(step)
 
     def cut_short(self) -> None:
         """Notes that the run goes on at `closing_step`, maybe from earlier weights."""
@@ -46,12 +55,12 @@ class Finisher:
             self._average.reset()
 
     @contextlib.contextmanager
-    def around(self, step: int) -> Iterator[None]:
+    def around(self, step: int, phase: int) -> Iterator[None]:
         """Encloses the update of the step with this number, which has been charged."""
         is_last = step == self._plan.steps - 1
         if self._corrector:
-            self._corrector.measure(step)
-        with label_scale.in_unit(self._model, getattr(self._corrector, "scaled_head", None)):
+            self._corrector.measure(step, self._plan.phases[phase])
+        with self._divided():
             yield
             if is_last:
                 self._apply_accumulated()

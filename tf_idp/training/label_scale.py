@@ -22,7 +22,7 @@ _LEAST_STEPS = 10  # A shorter plan cannot spare one.
 
 
 def unit_variable(model: keras.Model, optimizer: Any) -> Any:
-    """The optimizer's variable that holds the unit, or `None` if this model can have none."""
+    """The optimizer's variable for the unit in force, or `None` if this model can have none."""
     loss = model.loss
     while isinstance(loss, list | tuple | dict) and len(loss) == 1:
         loss = keras.tree.flatten(loss)[0]
@@ -58,17 +58,25 @@ def scaled_head(
     return None if others or np.any(np.abs(tf.cast(output, tf.float64)) > 0) else head
 
 
-@contextlib.contextmanager
-def in_unit(model: keras.Model, head: heads.Head | None) -> Iterator[None]:
-    """Divides the head's weights by the unit, for the time of a step."""
-    if head is None or (unit := float(model.optimizer._workshop.unit.numpy())) == 1:
-        yield
-        return
-    weights = head.layer.kernel, head.layer.bias
-    for each in weights:
-        each.assign(each / unit)
-    try:
-        yield
-    finally:
-        for each in weights:
-            each.assign(each * unit)
+class Divider:
+    """Divides a head's weights by the unit that was found, for the time of a step."""
+
+    def __init__(self, optimizer: Any, head: heads.Head) -> None:
+        self._found, in_force = optimizer._workshop.found_unit, optimizer._workshop.unit
+
+        @tf.function(autograph=False)  # One call, which Ctrl-C cannot leave half done.
+        def switch(unit: tf.Tensor) -> None:
+            factor = tf.convert_to_tensor(in_force) / unit
+            for each in head.layer.kernel, head.layer.bias:
+                each.assign(each * tf.cast(factor, each.dtype))
+            in_force.assign(unit)
+
+        self._switch = switch
+
+    @contextlib.contextmanager
+    def divided(self) -> Iterator[None]:
+        try:
+            self._switch(tf.constant(self._found.numpy() or 1.0, tf.float32))
+            yield
+        finally:
+            self._switch(tf.constant(1.0))

@@ -153,7 +153,7 @@ class Loop:
         settings = self._settings[batch.phase]
         run = self._compiled.prepared(batch, settings, by_person=self._unit == "person")
         self.account.charge(batch.step, seeded=entropy.seed is not None, secure=entropy.secure)
-        with self.finisher.around(batch.step):
+        with self.finisher.around(batch.step, batch.phase):
             self._tally = run(self._tally)
 
     def _next_batch(self) -> Batch:
@@ -163,6 +163,7 @@ class Loop:
         if team.anyone(self.replicas, is_stale) or self._feed is None:
             self.close()
             self.admit()
+            self.finisher.start_at(self.account.run.steps)
             self._feed = Feed(self._drawer, self.account.run.steps, stop)
         return self._feed.take()
 

@@ -35,7 +35,9 @@ class _Workshop:
         self.input_spec: Any = None
         self.has_read_ledger = False  # Of the checkpoint that is being loaded.
         self.average: WeightAverage | None = None
-        self.unit: Any = None  # A variable: see `label_scale`.
+        # Variables of `label_scale`: the unit in force, and the one found, or 0 before that.
+        self.unit: Any = None
+        self.found_unit: Any = None
         self.fitters = FITTERS  # An audit puts its attacker in their place.
         self.has_warned_of_pause = False
         self.is_correcting = False  # It stays true after an error or an interrupt.
@@ -108,6 +110,7 @@ class PrivateOptimizer(keras.optimizers.Optimizer):
         self._workshop = _Workshop()
         if plan.correction:
             self._workshop.unit = self.add_variable((), "ones", "float32", name="label_unit")
+            self._workshop.found_unit = self.add_variable((), "zeros", "float32", name="found_unit")
 
     @property
     def plan(self) -> Plan:
