@@ -89,6 +89,18 @@ def correction(strategy):
     }
 
 
+def dollars(strategy):
+    """The weights that a regression finds for labels of 10,000 × (5 + x)."""
+    x = np.random.default_rng(0).normal(size=(2000, 1)).astype("float32")
+    groups = {"all": tf_idp.Group(epsilon=50, size=len(x))}
+    plan = tf_idp.calibrate(groups, delta=1e-5, batch_size=200, steps=30, l2_norm_clip=0.3)
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+        model.compile(IndividualizedDPKerasSGD(plan, learning_rate=0.5), "mse")
+    model.fit(PoissonBatches((x, 1e4 * (5 + x)), plan), verbose=0)
+    return flat_weights(model).tolist()
+
+
 def refusal(action):
     try:
         action()
@@ -123,6 +135,7 @@ def mirrored():
         "custom in scope": same_step(strategy, custom=True),
         "noise": noise(strategy),
         "correction": correction(strategy),
+        "dollars": dollars(strategy),
     }
     plan = plan_of(2, 8)
     batches, model = PoissonBatches((X, Y), plan), private_model(strategy, plan)
@@ -180,6 +193,7 @@ def compare(strategy, folder, index):
         "people": same_step(strategy, units=PERSON, physical_batch_size=4),
         "noise": noise(strategy),
         "correction": correction(strategy),
+        "dollars": dollars(strategy),
         "refusal": refusal(lambda: model.fit(PoissonBatches((rows, np.zeros(21)), plan))),
         "workers of records": workers_of_records(strategy, index),
         "times drawn": updates(model, PoissonBatches((np.eye(21), np.zeros(21)), plan))[0].tolist(),

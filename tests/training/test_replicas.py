@@ -49,6 +49,7 @@ def assert_one_correction(found):
 
 def test_two_replicas_are_corrected_alike(mirrored):
     assert_one_correction(mirrored["correction"])
+    assert mirrored["dollars"] == pytest.approx([1e4, 5e4], rel=0.2)
 
 
 def test_two_replicas_validate_save_and_resume(mirrored):
@@ -125,6 +126,11 @@ def test_two_workers_correct_by_one_sum_over_all_records(two_workers):
     first, second = (each["correction"] for each in two_workers)
     assert_one_correction(first)
     assert first == second
+
+
+def test_two_workers_train_in_one_unit(two_workers):
+    first, second = (each["dollars"] for each in two_workers)
+    assert first == second == pytest.approx([1e4, 5e4], rel=0.2)
 
 
 def test_a_killed_worker_is_restarted_and_the_one_ledger_holds(tmp_path):
