@@ -41,7 +41,9 @@ def test_a_plan_from_flags_or_a_table_is_the_librarys(run, tmp_path):
     (tmp_path / "g.csv").write_text(
         "Group;ε;Size;δ\nstrict;0,5;3.000;\nrelaxed;4;9000;1e-7", "utf-16"
     )
-    assert tf_idp.Plan.from_json(run(f"plan g.csv --delta 1e-6 {RUN} -o plan.json --json")) == plan
+    line = f"plan g.csv --delta 1e-6 {RUN} -o plan.json --json"
+    assert "--encoding" in run(line, status=2)
+    assert tf_idp.Plan.from_json(run(f"{line} --encoding utf-16")) == plan
     assert run("statement plan.json --unit person") == plan.statement(unit="person")
     stated = json.loads(run("statement plan.json --json"))
     assert {row["name"]: row["epsilon"] for row in stated["groups"]} == plan.epsilons()

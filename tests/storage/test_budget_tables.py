@@ -16,7 +16,7 @@ GROUPS = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, encoding="utf-8", **options):
+    def read(content, saved_as="utf-8", **options):
         path = tmp_path / "budgets"
         if isinstance(content, dict):
             book = openpyxl.Workbook()
@@ -26,15 +26,33 @@ def read(tmp_path):
                     sheet.append(row)
             book.save(path)
         else:
-            path.write_bytes(content.encode(encoding) if isinstance(content, str) else content)
+            path.write_bytes(content.encode(saved_as) if isinstance(content, str) else content)
         return read_budgets(path, **options)
 
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
-def test_encodings(read, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_utf_8_is_read_with_and_without_its_mark(read, encoding):
     assert read(CLEAN.replace("\n", "\r\n"), encoding).groups == GROUPS
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        ("utf-16", "Zoë"),
+        ("cp1252", "Zoë"),
+        ("cp1250", "přísný"),
+        ("cp1251", "строгий"),
+        ("shift_jis", "厳格"),
+        ("gbk", "严格"),
+    ],
+)
+def test_another_encoding_is_read_once_it_is_named(read, encoding, name):
+    text = CLEAN.replace("Zoë", name)
+    with pytest.raises(ValueError, match=r"cannot be read as utf-8.*encoding="):
+        read(text, encoding)
+    assert list(read(text, encoding, encoding=encoding).groups) == [name, "open"]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ _INTERRUPTED = 130
 # names may hold the same words.
 _KEYWORD = re.compile(
     r"(?<!\S)(?:"
-    r"(sheet|epsilon_column|id_column|each_row|levels|between|public_counts|method|accountant)"
+    r"(sheet|encoding|epsilon_column|id_column|each_row"
+    r"|levels|between|public_counts|method|accountant)"
     r"=(?:True|'(\w+)')?|(count_share|batch_size|sample_share|l2_norm_clip)"
     r")(?=[.,]?(?!\S))"
 )

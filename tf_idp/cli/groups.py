@@ -11,7 +11,7 @@ from tf_idp.privacy.grouping import group_budgets
 from tf_idp.storage import numerals
 from tf_idp.storage.budget_tables import BudgetTable, read_budgets
 
-_OF_TABLES = ("sheet", "epsilon_column", "id_column", "each_row")
+_OF_TABLES = ("sheet", "epsilon_column", "id_column", "each_row", "encoding")
 _OF_PEOPLE = ("public_counts", "levels", "between", "count_share")
 
 
@@ -32,6 +32,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="one group; repeat it for each. EPSILON may be inf",
     )
     source.add_argument("--sheet", help="the workbook's sheet, if several have budgets")
+    source.add_argument("--encoding", help="of a CSV or TSV file, such as cp1252 (default: utf-8)")
     source.add_argument("--epsilon-column", metavar="HEADING", help="if it is not 'epsilon'")
     source.add_argument("--id-column", metavar="HEADING", help="if it is not 'id'")
     source.add_argument("--each-row", choices=["group", "person"], help="if headings leave it open")

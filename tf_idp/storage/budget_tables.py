@@ -59,6 +59,7 @@ def read_budgets(
     epsilon_column: str | None = None,
     id_column: str | None = None,
     each_row: str | None = None,
+    encoding: str = "utf-8",
 ) -> BudgetTable:
     """Reads a CSV, TSV or xlsx table of budgets.
 
@@ -69,6 +70,7 @@ def read_budgets(
         epsilon_column: The heading of the budgets, if it is another.
         id_column: The heading of the identifiers, if it is another.
         each_row: `"group"` or `"person"`, where the headings leave that open.
+        encoding: That of a CSV or TSV file, by Python's name for it.
 
     Raises:
         ValueError: A cell is empty, ambiguous or no number. The message names row and column.
@@ -84,7 +86,7 @@ def read_budgets(
         # A title may read "Budgets", but it stands alone in its row.
         return len(found) + sum(not is_empty(c) for c in cells) if "epsilon" in found else 0
 
-    table = read_table(path, rating, sheet)
+    table = read_table(path, rating, sheet, encoding)
     if table is None:
         raise ValueError(
             f"{path} has no column headed {epsilon_column or 'epsilon'!r}. Add a row of headings, "

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import io
 import itertools
-import json
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,7 +33,7 @@ class Table:
     rows: Iterator[Row]
 
 
-def read_table(path: Path, rating: Rating, sheet: str | None = None) -> Table | None:
+def read_table(path: Path, rating: Rating, sheet: str | None, encoding: str) -> Table | None:
     """The table under the row that `rating` likes best; `None` if it likes none."""
     content = read_limited(path, limits.TABLE_BYTES)
     if not content:
@@ -45,18 +44,21 @@ def read_table(path: Path, rating: Rating, sheet: str | None = None) -> Table | 
         return _from_workbook(path, content, rating, sheet)
     if sheet is not None:
         raise ValueError(f"{path} is a text file, so it has no sheet {sheet!r}. Leave that out.")
-    return _from_text(path, _decoded(content), rating)
+    return _from_text(path, _decoded(path, content, encoding), rating)
 
 
 def is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def _decoded(content: bytes) -> str:
+def _decoded(path: Path, content: bytes, encoding: str) -> str:
     try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")  # What Excel calls CSV.
+        return content.decode(encoding).removeprefix("\N{BYTE ORDER MARK}")
+    except (UnicodeError, LookupError):
+        raise ValueError(
+            f"{path} cannot be read as {encoding}. Name its encoding with encoding=, such as "
+            "'cp1252' or 'utf-16', or save it as UTF-8."
+        ) from None
 
 
 def _from_text(path: Path, text: str, rating: Rating) -> Table | None:
