@@ -2,8 +2,9 @@
 
 `dp_accounting` evaluates each order in a Python loop, which is too slow to search with. This module
 evaluates the same sums (Mironov, Talwar and Zhang, "Rényi differential privacy of the sampled
-Gaussian mechanism", 2019) with NumPy. Its figures only steer searches: every order gives a valid
-bound, and each ε that the library reports or enforces is `dp_accounting`'s at the chosen order.
+Gaussian mechanism", 2019) with NumPy. Those sums only steer searches, since every order gives a
+valid bound. The guarantee does rest on `epsilon_at` and `step_bound`: each Rényi ε that the library
+reports or enforces is made by them, from `dp_accounting`'s divergence at the chosen order.
 """
 
 import functools
