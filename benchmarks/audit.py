@@ -129,7 +129,7 @@ def simulation() -> Cases:
         ("low rates", (0.5, 4), 0.001, 20, "sample", 40),
         ("100 groups", np.geomspace(0.1, 8, 100), 0.5, 4, "scale", 4),
     ):
-        plan = planned(budgets, rate, steps, method, accountant="pld")
+        plan = planned(budgets, rate, steps, method, accountant="pld", correction=0)
         for part in range(5):
             yield f"{name} {part}", lambda p=plan, runs=runs: simulated(p, runs)
 

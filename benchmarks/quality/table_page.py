@@ -82,7 +82,8 @@ def _by_table(tables: Iterable[tuple[Table, Sequence[dict[str, Any]]]]) -> str:
     for table, (plain, default, uniform) in tables:
         pairs = ("auc", plain), ("all", plain), ("strict", uniform), ("relaxed", uniform)
         scores = [f"{default[key].mean():.3f} / {other[key].mean():.3f}" for key, other in pairs]
-        risks = [f"{default[key].mean():.3f}" for key in ("observed", "predicted")]
+        predicted = f"{default['predicted'].mean():.3f} / {plain['predicted'].mean():.3f}"
+        risks = f"{default['observed'].mean():.3f}", predicted
         off = f"{default['off'].mean():.0%}, at most {default['off'].max():.0%}"
         lines.append([f"{table.name} (`{table.source}`)", *scores, *risks, off])
     header = ["Table", "AUC", "Log loss", "Strict tier's", "Relaxed tier's"]
