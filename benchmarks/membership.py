@@ -38,7 +38,8 @@ def plain(data: tuple[np.ndarray, np.ndarray], membership: np.ndarray) -> keras.
 def private(data: tuple[np.ndarray, np.ndarray], membership: np.ndarray) -> keras.Model:
     size = len(membership) // len(BUDGETS)
     groups = {name: tf_idp.Group(epsilon=epsilon, size=size) for name, epsilon in BUDGETS.items()}
-    plan = tf_idp.calibrate(groups, delta=1e-5, batch_size=size / 5, epochs=10, l2_norm_clip=0.1)
+    run = {"batch_size": size / 5, "epochs": 10, "l2_norm_clip": 0.1, "correction": 0}
+    plan = tf_idp.calibrate(groups, delta=1e-5, **run)
     model = network()
     model.compile(tf_idp.IndividualizedDPKerasSGD(plan, learning_rate=2.0, momentum=0.9), loss())
     model.fit(tf_idp.PoissonBatches(data, plan, membership), epochs=plan.epochs, verbose=0)

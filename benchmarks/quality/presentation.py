@@ -47,7 +47,7 @@ Every method gets the same tuning: on a data set's first task, with one seed, an
 it is corrected, it takes the clip norm with the best overall accuracy on the first half of the
 held-out records. The figures come from the second half (5,000 images; 801 people). Standard errors
 cover the randomness of training, not the choice of test records. Accuracy does not depend on the
-hardware; on one core of an AMD EPYC a Fashion-MNIST run takes about 75 seconds.
+hardware; on one core of an AMD EPYC a Fashion-MNIST run takes one to two minutes.
 
 ![Accuracy of each method on each task](results.png)
 """
