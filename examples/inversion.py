@@ -45,9 +45,11 @@ def train(x: np.ndarray, y: np.ndarray, epsilon: float) -> keras.Model:
     if epsilon == math.inf:  # Neither clipping nor noise: a plain model that `export` accepts.
         phase = tf_idp.Phase(200, 0.0, 1000, {"all": 1000 / len(x)}, {"all": math.inf})
         plan, rate = tf_idp.Plan(groups, 1e-5, [phase]), 0.1
+        # Weighted like the other classes, or the one record would hardly be learnt.
+        weights = {PERSON: len(x) / PERSON}
     else:
         plan = tf_idp.calibrate(groups, delta=1e-5, batch_size=1000, steps=200, l2_norm_clip=1)
-        rate = 0.4
+        rate, weights = 0.4, None  # The record's gradient fills its clip norm without a weight.
     model = keras.Sequential(
         [
             keras.Input((PIXELS,), name="pixels"),
@@ -57,9 +59,7 @@ def train(x: np.ndarray, y: np.ndarray, epsilon: float) -> keras.Model:
     )
     optimizer = tf_idp.IndividualizedDPKerasSGD(plan, importance=None, learning_rate=rate)
     model.compile(optimizer, "sparse_categorical_crossentropy")
-    # Weighted like the other classes, or the one record would hardly be learnt.
-    batches, weights = tf_idp.PoissonBatches((x, y), plan), {PERSON: len(x) / PERSON}
-    model.fit(batches, epochs=plan.epochs, class_weight=weights, verbose=0)
+    model.fit(tf_idp.PoissonBatches((x, y), plan), class_weight=weights, verbose=0)
     return model
 
 

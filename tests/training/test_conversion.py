@@ -298,7 +298,7 @@ def test_the_copy_resumes_in_a_new_process_and_exports(tmp_path):
     model = small_model(None, base, layers.Dense(4), BN())
     copy, x = replace_batch_normalization(model, train_scale_and_offset=True), small_data()[0]
     copy.compile(tf_idp.IndividualizedDPKerasAdam(PLAN), "binary_crossentropy")
-    copy.fit(small_batches(PLAN), verbose=0)
+    copy.fit(small_batches(PLAN), epochs=1, verbose=0)
     copy.save(tmp_path / "copy.keras")
     served = tf.saved_model.load(tf_idp.export(copy, tmp_path / "served"))
     np.testing.assert_allclose(served.serve(x), copy(x), atol=1e-6)
