@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import special
 
@@ -84,6 +84,7 @@ NUMBERS = st.sampled_from([0.0, 0.3, -1.0, 7.0, 1e200, np.inf, np.nan])
         max_size=5,
     )
 )
+@example(people=[(1.0, [(7.0, 7.0)]), (4.0, [(0.3, 0.3)])])
 def test_one_more_person_moves_a_sum_by_at_most_their_clip_norm(people):
     def total(some):
         owners = np.repeat(np.arange(len(some)), [len(rows) for _, rows in some]).astype(int)

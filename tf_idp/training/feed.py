@@ -21,7 +21,7 @@ class Piece(NamedTuple):
         seeds: For dropout.
         shares: As in `Seating`, in float64.
         clip_norms: That of the slot's unit, or 0 if it is free, in float64.
-        emphasis: The record's weight over the largest possible one, from 0 to 1, in float64.
+        emphasis: The record's weight over the public bound on it, in float64.
     """
 
     examples: Example

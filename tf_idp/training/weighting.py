@@ -2,7 +2,7 @@
 
 A weight w on the loss lengthens the gradient, and a common clip norm would cut it back again. So a
 record is clipped to its group's norm times w over the largest possible weight. That factor depends
-on the record and a public bound alone, and is never above 1, so the guarantee is untouched.
+on the record and a public bound alone, and the step caps it at 1, so the guarantee holds.
 """
 
 import dataclasses
@@ -73,7 +73,7 @@ class Weighting:
         if self.most and weights and all(each is not None for each in weights):
             rows = [tf.reshape(tf.cast(each, tf.float64), [count, -1]) for each in weights]
             largest = tf.reduce_max(tf.abs(tf.concat(rows, axis=1)), axis=1)
-            emphasis = tf.clip_by_value(largest / self.most, _LEAST, 1)
+            emphasis = tf.maximum(largest / self.most, _LEAST)
         if len(examples) == 3 and self.is_relative and self.most != 1:
             divided = tf.nest.map_structure(self._divided, examples[2])
             examples = (*examples[:2], divided)
