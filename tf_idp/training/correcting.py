@@ -36,8 +36,9 @@ from tf_idp.privacy.errors import PrivacyError, PrivacyWarning
 from tf_idp.privacy.orders import Floats
 from tf_idp.privacy.plan import Phase
 from tf_idp.training import heads, label_scale
-from tf_idp.training.drawing import Drawer
+from tf_idp.training.drawing import Drawer, in_order
 from tf_idp.training.examples import PUBLIC_RANDOMNESS, Example, raw_writes, unpack
+from tf_idp.training.forward import as_batch
 from tf_idp.training.replicas import Replicas
 from tf_idp.training.scope import RecordScope
 
@@ -80,12 +81,9 @@ class Corrector:
         """Precedes each step, which is of this phase, and spends the idle one."""
         if step != self._drawer.idle_step or not (head := self.scaled_head):
             return
-        groups, found = self._plan.groups, Scale()
-        rates, norms = (
-            np.array([each[name] for name in groups])
-            for each in (phase.sample_rates, phase.clip_norms)
-        )
-        shares = rates * [group.size for group in groups.values()]
+        plan, found = self._plan, Scale()
+        rates, norms = in_order(plan, phase.sample_rates), in_order(plan, phase.clip_norms)
+        shares = rates * [group.size for group in plan.groups.values()]
         usual = np.average(norms[rates > 0], weights=shares[rates > 0]) if shares.any() else 0.0
         if 0 < usual < np.inf:
             (seen,), sums = self._open(step, [head], rates, norms / usual, phase.noise_std / usual)
@@ -101,7 +99,7 @@ class Corrector:
         plan, correction = self._plan, self._plan.correction
         most = min(_MOST_UNITS, _MOST_NUMBERS / sum(head.numbers for head in found))
         rate = min(1.0, most / sum(group.size for group in plan.groups.values()))
-        clip_norms = np.array([correction.clip_norms[name] for name in plan.groups])
+        clip_norms = in_order(plan, correction.clip_norms)
         outputs, sums = self._open(step, found, rate, clip_norms, correction.noise_std)
         fitters = self._model.optimizer._workshop.fitters
         for head, each in zip(found, outputs, strict=True):
@@ -161,7 +159,7 @@ def _reader(model: keras.Model, spec: Example) -> Any:
     """From examples and their seeds to what `Head.outputs` takes, for each of the outputs."""
 
     def one(example: Example, seed: tf.Tensor) -> list[dict[str, tf.Tensor]]:
-        x, y, weights = unpack(tf.nest.map_structure(lambda value: value[None], example))
+        x, y, weights = unpack(as_batch(example))
         with randomness.without_global_seed(), RecordScope(seed):
             predictions = heads.predict(model, x)
         parts = (heads.by_output(model, predictions, each) for each in (predictions, y, weights))

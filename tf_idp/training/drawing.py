@@ -49,8 +49,8 @@ class Drawer:
         self._source, self._maker, self._people = batches._source, batches._maker, batches._people
         self._weighting, self._entropy, self._numbers = weighting, entropy, numbers
         self._members = team.own_share(replicas, batches._members, entropy)
-        self._rates = [_in_order(plan, phase.sample_rates) for phase in plan.phases]
-        self._clip_norms = [_in_order(plan, phase.clip_norms) for phase in plan.phases]
+        self._rates = [in_order(plan, phase.sample_rates) for phase in plan.phases]
+        self._clip_norms = [in_order(plan, phase.clip_norms) for phase in plan.phases]
         self._phase_ends = np.cumsum([phase.steps for phase in plan.phases])
         if self._people is None:
             sizes = np.array([_roomy_size(g) for g in plan.groups.values()])
@@ -133,5 +133,6 @@ def _roomy_size(group: Group) -> float:
     return group.size * (1.0 if group.count is None else 1.2)
 
 
-def _in_order(plan: Plan, values: Mapping[Any, float]) -> Any:
+def in_order(plan: Plan, values: Mapping[Any, float]) -> Any:
+    """One number for each group, in the plan's order."""
     return np.array([values[name] for name in plan.groups], np.float64)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tf_idp.mechanism import hardware
 from tf_idp.training.examples import Example
 from tf_idp.training.gradients.paths import PerRecord
-from tf_idp.training.heads import has_own_loss
+from tf_idp.training.heads import has_own_loss, is_loss
 from tf_idp.training.layers import all_layers
 
 
@@ -38,10 +38,8 @@ class Limits(NamedTuple):
             for op in traced.graph.get_operations()
             if op.type == "SparseSoftmaxCrossEntropyWithLogits"
         ]
-        loss = keras.losses.get(model.loss) if isinstance(model.loss, str) else model.loss
-        is_binary = (
-            loss is keras.losses.binary_crossentropy
-            or type(loss) is keras.losses.BinaryCrossentropy
+        is_binary = is_loss(
+            model.loss, keras.losses.BinaryCrossentropy, keras.losses.binary_crossentropy
         )
         magnitude = float((tf.float16 if is_half else tf.float32).max)
         return cls(magnitude, min(widths, default=None), is_binary and not has_own_loss(model))

@@ -67,7 +67,7 @@ class Forward:
         """Creates the model's, losses' and metrics' variables from shapes, without any data."""
 
         def trace(example: Example) -> None:
-            x, y, sample_weight = unpack(_as_batch(example))
+            x, y, sample_weight = unpack(as_batch(example))
             predictions = self.predict(x)
             self._loss(x, y, predictions, sample_weight)
             self.model.compute_metrics(x, y, predictions, sample_weight=sample_weight)
@@ -98,7 +98,7 @@ class Forward:
         self, example: Example, seed: tf.Tensor, stand_ins: Sequence[tuple[Any, tf.Tensor]]
     ) -> Outcome:
         """One record's outcome. `stand_ins` pairs variables with tensors to read in their place."""
-        example = _as_batch(example)
+        example = as_batch(example)
         with self._scope(seed, stand_ins) as scope:
             predictions = self.predict(example[0])
             self.written.update(each.path for each in scope.written.values())
@@ -126,7 +126,7 @@ class Forward:
 
         @tf.autograph.experimental.do_not_convert
         def one(record: tuple[Example, list[dict[str, tf.Tensor]], tf.Tensor]) -> Any:
-            example, rows = _as_batch(record[:2])
+            example, rows = as_batch(record[:2])
             floats = {i: v for i, v in enumerate(tf.nest.flatten(rows)) if v.dtype.is_floating}
             own_seed = seed + tf.stack([0, record[2]])
             with tf.GradientTape() as tape, self._scope(own_seed, stand_ins) as scope:
@@ -237,7 +237,7 @@ def reattached(rows: Sequence[dict[str, tf.Tensor]], *, like: Any) -> Any:
     return tf.nest.pack_sequence_as(like, [row[""] for row in rows])
 
 
-def _as_batch(example: Example) -> Example:
+def as_batch(example: Example) -> Example:
     return tf.nest.map_structure(lambda value: value[None], example)
 
 

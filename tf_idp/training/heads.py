@@ -17,10 +17,10 @@ from scipy import special
 
 from tf_idp.correction.outputs import Affine, Outputs
 from tf_idp.privacy.orders import Floats
-from tf_idp.training.checks import synthetic
 from tf_idp.training.examples import Example, unpack
 from tf_idp.training.forward import training_flag
 from tf_idp.training.layers import all_layers
+from tf_idp.training.synthetic import synthetic
 
 _AFFINE_LAYERS = keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D
 _MOST_CANDIDATES = 4
@@ -97,6 +97,12 @@ class Head:
             weight.assign(value.astype(weight.dtype))
 
 
+def is_loss(loss: Any, kind: type, function: Callable[..., Any]) -> bool:
+    """Whether `loss` is this one of Keras's, by name, as a function or as an object."""
+    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+    return loss is function or type(loss) is kind
+
+
 def has_own_loss(model: keras.Model) -> bool:
     return getattr(model.compute_loss, "__func__", None) is not keras.Model.compute_loss
 
@@ -146,9 +152,7 @@ def by_output(model: keras.Model, predictions: Any, values: Any) -> list[Any]:
 
 
 def _head(model: keras.Model, x: Any, index: int, output: Any, label: Any, loss: Any) -> Head | str:
-    found = (
-        links for kind, function, links in _PROPER_LOSSES if loss is function or type(loss) is kind
-    )
+    found = (links for kind, function, links in _PROPER_LOSSES if is_loss(loss, kind, function))
     links, name = next(found, ()), getattr(loss, "__name__", type(loss).__name__)
     settings = loss.get_config() if isinstance(loss, keras.losses.Loss) and links else {}
     if not links or settings.get("axis", -1) != -1:

@@ -15,8 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_idp.training import heads
-from tf_idp.training.checks import synthetic
 from tf_idp.training.examples import Example, unpack
+from tf_idp.training.synthetic import synthetic
 
 _LEAST_STEPS = 10  # A shorter plan cannot spare one.
 
@@ -26,10 +26,7 @@ def unit_variable(model: keras.Model, optimizer: Any) -> Any:
     loss = model.loss
     while isinstance(loss, list | tuple | dict) and len(loss) == 1:
         loss = keras.tree.flatten(loss)[0]
-    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
-    is_squared = (
-        loss is keras.losses.mean_squared_error or type(loss) is keras.losses.MeanSquaredError
-    )
+    is_squared = heads.is_loss(loss, keras.losses.MeanSquaredError, keras.losses.mean_squared_error)
     if not is_squared or heads.has_own_loss(model) or optimizer.plan.steps < _LEAST_STEPS:
         return None
     if optimizer.use_ema:  # Keras would keep its moving average in the wrong unit.
